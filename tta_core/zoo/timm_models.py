@@ -1,0 +1,26 @@
+"""Any timm classifier, preprocessed as its checkpoint's configuration says."""
+
+from typing import Any
+
+from tta_core.zoo.classifier import Classifier
+
+
+def timm_model(name: str, pretrained: bool) -> Classifier:
+    import timm
+    from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+
+    timm_id = name.removeprefix("timm/")
+    if "/" in timm_id:  # another owner's timm checkpoint on Hugging Face
+        timm_id = "hf-hub:" + timm_id.removeprefix("hf-hub:")
+    elif not timm.is_model(timm_id):
+        raise ValueError(f"Unknown model {name!r}: see tta_core.zoo.MODELS and timm.list_models().")
+    network: Any = timm.create_model(timm_id, pretrained=pretrained)
+
+    class_names = network.pretrained_cfg.get("label_names")
+    if not class_names and (subset := infer_imagenet_subset(network)):
+        class_names = [text.split(",")[0] for text in ImageNetInfo(subset).label_descriptions()]
+    class_names = class_names or [str(index) for index in range(network.num_classes)]
+    config = resolve_model_data_config(network)
+    return Classifier(
+        network, name, class_names, config["input_size"], config["mean"], config["std"]
+    )
