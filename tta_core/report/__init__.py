@@ -1,0 +1,22 @@
+"""Tables and figures from DataFrames, in one theme. Needs the `notebooks` extra."""
+
+from tta_core.report.output import show
+from tta_core.report.plots import plot_counts, plot_curves, plot_errors, plot_images
+from tta_core.report.size import full_size, sized
+from tta_core.report.tables import beside_published, error_table
+from tta_core.report.theme import FAMILY_COLOURS, method_styles, use_theme
+
+__all__ = [
+    "FAMILY_COLOURS",
+    "beside_published",
+    "error_table",
+    "full_size",
+    "method_styles",
+    "plot_counts",
+    "plot_curves",
+    "plot_errors",
+    "plot_images",
+    "show",
+    "sized",
+    "use_theme",
+]
