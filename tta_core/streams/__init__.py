@@ -1,0 +1,18 @@
+"""Data sets, corruptions and the orders in which a model meets them."""
+
+from tta_core.streams.corruptions import CORRUPTIONS, corrupt
+from tta_core.streams.datasets import DATASETS, DataSet, image_set
+from tta_core.streams.orders import ORDERS
+from tta_core.streams.spec import Batch, Stream, stream
+
+__all__ = [
+    "CORRUPTIONS",
+    "DATASETS",
+    "ORDERS",
+    "Batch",
+    "DataSet",
+    "Stream",
+    "corrupt",
+    "image_set",
+    "stream",
+]

@@ -1,0 +1,50 @@
+"""CIFAR-10 (Krizhevsky, 2009) and the released CIFAR-10-C (Hendrycks and Dietterich, 2019)."""
+
+import numpy as np
+
+from tta_core.digests import digest
+from tta_core.downloads import Origin, checked, fetch_member
+from tta_core.streams.images import Images, in_memory
+
+CIFAR10 = Origin(
+    "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+    "sha1:fab780a1e191a7eda0f345501ccd62d20f7ed891",
+)
+CIFAR10_C = Origin(
+    "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar",
+    "md5:56bf5dcef84df0e2308c6dcbcbbd8499",
+)
+CHECKSUMS = {
+    "test_batch.bin": "sha1:67eb016db431130d61cd03c7ad570b013799c88c",
+    "data_batch_1.bin": "sha1:aadd24acce27caa71bf4b10992e9e7b2d74c2540",
+}
+
+
+def test_images(count: int) -> Images:
+    return _first("test_batch.bin", count)
+
+
+def source_images() -> Images:
+    return _first("data_batch_1.bin", 2000)
+
+
+def _first(file: str, count: int) -> Images:
+    path = checked(fetch_member(f"cifar-10-batches-bin/{file}", CIFAR10), CHECKSUMS[file])
+    rows = np.fromfile(path, np.uint8).reshape(-1, 1 + 3 * 32 * 32)[:count]
+    return in_memory(rows[:, 1:].reshape(-1, 3, 32, 32), rows[:, 0])
+
+
+def released_images(count: int, corruption: str, severity: int) -> Images:
+    """Each file holds the test set five times over, from severity 1 to 5, as (N, H, W, C)."""
+    path = fetch_member(f"CIFAR-10-C/{corruption}.npy", CIFAR10_C)
+    labels = np.load(fetch_member("CIFAR-10-C/labels.npy", CIFAR10_C)).astype(np.int64)
+    available = len(labels) // 5
+    if count > available:
+        raise ValueError(f"Asked for {count} images, but {path} has {available} a severity.")
+    rows = slice((severity - 1) * available, (severity - 1) * available + count)
+
+    def pixels() -> np.ndarray:
+        return np.load(path, mmap_mode="r")[rows]
+
+    contents = digest(pixels().data, labels[rows].data)
+    return Images(labels[rows], contents, lambda ids: pixels()[ids].transpose(0, 3, 1, 2))
