@@ -1,0 +1,20 @@
+import pytest
+
+from tta_core.engine import allocator, frozen, fused
+from tta_core.method import REGISTRY
+
+
+@pytest.fixture
+def fuse_everything(monkeypatch):
+    """Send small tensors down the paths that otherwise serve only large ones."""
+    monkeypatch.setattr(fused, "SMALLEST", 2)
+    monkeypatch.setattr(frozen, "HUGE_PAGES_FROM", 0)
+    monkeypatch.setattr(allocator, "HUGE_PAGES_FROM", 0)
+
+
+@pytest.fixture(autouse=True)
+def forget_methods_defined_by_tests():
+    before = dict(REGISTRY)
+    yield
+    REGISTRY.clear()
+    REGISTRY.update(before)

@@ -1,0 +1,37 @@
+"""Checks on the batches that users pass in."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Batches = Iterable[Tensor] | Iterable[tuple[Tensor, Tensor]]
+
+
+def check_batch(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        hint = " Pass the images alone, without labels." if isinstance(x, tuple | list) else ""
+        raise TypeError(f"A batch must be a torch.Tensor, not {type(x).__name__}.{hint}")
+    if x.dtype == torch.uint8:
+        raise TypeError("The batch is uint8, and models take floats. Pass images / 255.")
+    if x.ndim < 2:
+        raise ValueError(f"A batch has a row an input, but its shape is {tuple(x.shape)}.")
+    return x
+
+
+def finite_rows(x: Tensor) -> Tensor:
+    # NaN and Inf survive a sum, which is several times quicker than testing each value.
+    return x.sum(tuple(range(1, x.ndim))).isfinite()
+
+
+def images_in(batches: Batches, role: str) -> Iterator[Tensor]:
+    """The images of each batch, whether or not labels come with them."""
+    if isinstance(batches, Tensor):
+        raise TypeError(f"{role} must be an iterable of batches. Try {role}=images.split(64).")
+    for index, batch in enumerate(batches):
+        x = check_batch(batch[0] if isinstance(batch, tuple | list) else batch)
+        if not x.is_meta and not finite_rows(x).all():
+            raise ValueError(f"Batch {index} of {role} holds NaN or Inf.")
+        if len(x):
+            yield x

@@ -1,0 +1,123 @@
+"""relu(normalize(x) + shortcut) as one operation that keeps only x and one bit a value."""
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from tta_core.engine.allocator import empty_channels_last
+
+SMALLEST = 1 << 17  # values; below this PyTorch's own operations are as quick
+ROW = 1024  # values; narrow layers put several pixels in a row, to fill the vector units
+_one_at_a_time = threading.Lock()  # not all of Numba's thread pools take concurrent calls
+
+
+def suits(x: Tensor, shortcut: Tensor | None = None) -> bool:
+    return (
+        x.is_cpu
+        and x.ndim == 4
+        and x.numel() >= SMALLEST
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and x.is_contiguous(memory_format=torch.channels_last)
+        and (shortcut is None or (shortcut.shape, shortcut.dtype) == (x.shape, x.dtype))
+    )
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance, without gradient."""
+    rows = _Rows(x)
+    # Sums around a value near the mean do not cancel.
+    pixels = x.detach().permute(0, 2, 3, 1).flatten(0, 2)
+    centre = pixels[:: len(pixels) // 16 | 1].float().mean(0)
+    first, second = rows.sums("centred_sums", rows(x), rows.tile(centre)) / rows.count
+    return centre + first, (second - first * first).clamp_(min=0)
+
+
+class Normalize(torch.autograd.Function):
+    """With `own`, mean and var are x's own moments and the gradient flows through them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        shortcut: Tensor | None,
+        mean: Tensor,
+        inverse_std: Tensor,
+        own: bool,
+        relu: bool,
+    ) -> Tensor:
+        rows, y = _Rows(x), empty_channels_last(x.shape, x.dtype)
+        scale = weight * inverse_std
+        needs_signs = relu and any(ctx.needs_input_grad)
+        signs = np.zeros(((rows.height + 7) // 8 * needs_signs, rows.width), np.uint8)
+        terms = rows.tile(torch.stack([scale, bias - mean * scale]))
+        floor = 0.0 if relu else -math.inf
+        _launch("forward", rows(x), *terms, rows(shortcut), floor, rows(y), signs)
+        signs = signs if relu else np.full((1, rows.width), 255, np.uint8)
+        ctx.save_for_backward(x, mean, inverse_std, scale, torch.from_numpy(signs))
+        ctx.own = own
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, mean, inverse_std, scale, signs = ctx.saved_tensors
+        rows = _Rows(x)
+        inputs = rows(dy), signs.numpy(), rows(x)
+        d_bias, covariance = rows.sums("gradient_sums", *inputs, rows.tile(mean))
+        d_weight = covariance * inverse_std
+        dx = d_shortcut = None
+        if ctx.needs_input_grad[0] or ctx.needs_input_grad[3]:
+            through_moments = scale * (-ctx.own / rows.count)
+            slope = through_moments * d_weight * inverse_std
+            terms = torch.stack([scale, slope, through_moments * d_bias - slope * mean])
+            dx = empty_channels_last(x.shape, x.dtype)
+            if ctx.needs_input_grad[3]:
+                d_shortcut = empty_channels_last(x.shape, x.dtype)
+            _launch("backward", *inputs, rows.tile(terms), rows(dx), rows(d_shortcut))
+        return dx, d_weight, d_bias, d_shortcut, None, None, None, None
+
+
+class _Rows:
+    """Views tensors shaped like x as the matrices that the kernels take."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.dtype, self.channels = x.dtype, x.shape[1]
+        self.count = x.numel() // self.channels
+        self.pixels = math.gcd(self.count, 1 << (max(ROW // self.channels, 1).bit_length() - 1))
+        self.height, self.width = self.count // self.pixels, self.pixels * self.channels
+
+    def __call__(self, x: Tensor | None) -> np.ndarray:
+        flat = torch.empty(0, dtype=self.dtype) if x is None else x.detach().permute(0, 2, 3, 1)
+        flat = flat.contiguous().view(-1, self.width)
+        return (flat.view(torch.uint16) if self.dtype == torch.bfloat16 else flat).numpy()
+
+    def tile(self, per_channel: Tensor) -> np.ndarray:
+        return np.tile(per_channel.detach().numpy(), self.pixels)
+
+    def sums(self, kernel: str, *arguments: np.ndarray) -> Tensor:
+        from tta_core.engine.kernels import BLOCK
+
+        sums = torch.zeros(-(-self.height // BLOCK), 2, self.width, dtype=torch.float32)
+        _launch(kernel, *arguments, sums.numpy())
+        return sums.sum(0).view(2, self.pixels, self.channels).sum(1)
+
+
+def _launch(kernel: str, *arguments: Any) -> None:
+    import numba
+
+    from tta_core.engine import kernels
+
+    with _one_at_a_time:
+        threads, numbas_own = torch.get_num_threads(), numba.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        getattr(kernels, kernel)(*arguments)
+        numba.set_num_threads(numbas_own)
+        if torch.get_num_threads() != threads:  # Numba's first call resets OpenMP's count
+            torch.set_num_threads(threads)

@@ -1,0 +1,121 @@
+"""CPU loops that normalise, add a shortcut and apply ReLU in one pass over memory, and back.
+
+Activations are matrices of float32, or of uint16 holding bfloat16, with a channel a column.
+Arithmetic is in float32. ReLU's pattern is kept as one bit a value: row r is bit r % 8 of
+`signs[r // 8]`. An unused argument is an array with no rows. Work is split into blocks of
+rows, whatever the number of threads, so results do not depend on that number.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit, prange, types
+from numba.extending import overload
+
+Array = np.ndarray
+BLOCK = 64
+kernel = njit(parallel=True, cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+
+
+def load(value: Any) -> Any:
+    """A stored value as float32. Exists only inside kernels."""
+
+
+def stored(value: Any, like: Array) -> Any:
+    """A float32 in the format of `like`, rounded to nearest even. Exists only inside kernels."""
+
+
+@overload(load)
+def _load(value: Any) -> Any:
+    def widen(value: Any) -> Any:
+        return np.uint32(np.uint32(value) << np.uint32(16)).view(np.float32)
+
+    def keep(value: Any) -> Any:
+        return value
+
+    return widen if value == types.uint16 else keep
+
+
+@overload(stored)
+def _stored(value: Any, like: Any) -> Any:
+    def narrow(value: Any, like: Any) -> Any:
+        bits = np.float32(value).view(np.uint32)
+        return np.uint16(np.uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+    def keep(value: Any, like: Any) -> Any:
+        return value
+
+    return narrow if like.dtype == types.uint16 else keep
+
+
+@kernel
+def centred_sums(x: Array, centre: Array, sums: Array) -> None:
+    """Σ(x − centre) and Σ(x − centre)² of each block, into `sums` (blocks, 2, columns)."""
+    for block in prange(len(sums)):
+        first, second = sums[block, 0], sums[block, 1]
+        for r in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
+            row = x[r]
+            for c in range(len(row)):
+                deviation = load(row[c]) - centre[c]
+                first[c] += deviation
+                second[c] += deviation * deviation
+
+
+@kernel
+def forward(
+    x: Array, scale: Array, shift: Array, shortcut: Array, floor: float, y: Array, signs: Array
+) -> None:
+    """y = max(x · scale + shift + shortcut, floor)."""
+    low = np.float32(floor)
+    for block in prange((len(x) + 7) // 8):
+        for r in range(block * 8, min(len(x), block * 8 + 8)):
+            row, out = x[r], y[r]
+            if len(shortcut):
+                skip = shortcut[r]
+                for c in range(len(row)):
+                    value = load(row[c]) * scale[c] + shift[c] + load(skip[c])
+                    out[c] = stored(low if value < low else value, out)
+            else:
+                for c in range(len(row)):
+                    value = load(row[c]) * scale[c] + shift[c]
+                    out[c] = stored(low if value < low else value, out)
+            if len(signs):
+                bits, bit = signs[block], np.uint8(1 << (r & 7))
+                for c in range(len(row)):
+                    bits[c] |= bit if load(out[c]) > 0 else np.uint8(0)
+
+
+@kernel
+def gradient_sums(dy: Array, signs: Array, x: Array, mean: Array, sums: Array) -> None:
+    """Σg and Σg·(x − mean) of each block, where g is dy passed back through ReLU."""
+    for block in prange(len(sums)):
+        first, second = sums[block, 0], sums[block, 1]
+        for r in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
+            row, grad = x[r], dy[r]
+            bits, bit = signs[min(r >> 3, len(signs) - 1)], np.uint8(1 << (r & 7))
+            for c in range(len(row)):
+                g = load(grad[c])
+                g = g if bits[c] & bit else np.float32(0)
+                first[c] += g
+                second[c] += g * (load(row[c]) - mean[c])
+
+
+@kernel
+def backward(
+    dy: Array, signs: Array, x: Array, terms: Array, dx: Array, d_shortcut: Array
+) -> None:
+    """dx = a·g + b·x + d, with `terms` = (a, b, d). The shortcut's gradient is g."""
+    a, b, d = terms[0], terms[1], terms[2]
+    for r in prange(len(x)):
+        row, grad, out = x[r], dy[r], dx[r]
+        bits = signs[min(np.int64(r) >> 3, len(signs) - 1)]
+        bit = np.uint8(1 << (np.int64(r) & 7))
+        for c in range(len(row)):
+            g = load(grad[c])
+            g = g if bits[c] & bit else np.float32(0)
+            out[c] = stored(a[c] * g + b[c] * load(row[c]) + d[c], out)
+        if len(d_shortcut):
+            skip = d_shortcut[r]
+            for c in range(len(row)):
+                value = grad[c]
+                skip[c] = value if bits[c] & bit else skip.dtype.type(0)

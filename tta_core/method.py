@@ -1,0 +1,306 @@
+"""The base of every method, and the registry.
+
+A method is a subclass with a `card`, typed options, `setup` and `step`. Saving, resetting,
+precision, bad inputs and speed are handled here and below, once.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tta_core import saving
+from tta_core.batches import Batches, check_batch, finite_rows, images_in
+from tta_core.card import Card
+from tta_core.engine.flags import known_true
+from tta_core.engine.graphs import GraphedStep
+from tta_core.engine.precision import autocast
+from tta_core.engine.runner import Runner
+from tta_core.network import norm_affine
+from tta_core.options import Option, by_classes, check_options, declared_options, option, suggestion
+from tta_core.parts.optimizers import SGD, Adam, Weights
+from tta_core.state import State
+
+REGISTRY: dict[str, type["Method"]] = {}
+
+
+class Method:
+    card: ClassVar[Card]
+
+    # Options of iterative methods. None follows the field's standard settings: Adam at 1e-3 for
+    # CIFAR's 10 or 100 classes, SGD at 2.5e-4 for ImageNet's 1,000.
+    optimizer: Literal["adam", "sgd"] | None = option(None, search=("adam", "sgd"))
+    lr: float | None = option(None, search=(1e-5, 1e-2))
+    momentum: float = option(0.9, within=(0, 1))
+    nesterov: bool = False
+    steps: int = option(1, search=(1, 4), within=(1, 1000))
+
+    # What a method writes.
+
+    def setup(self) -> None:
+        """Choose what learns and register state. Runs once the model's input shape is known."""
+
+    def step(self, x: Tensor) -> Tensor:
+        """Adapt to a batch and return its logits."""
+        raise NotImplementedError(f"{type(self).__name__} needs a step(self, x) method.")
+
+    def finish_export(self, plain: nn.Module) -> None:
+        """Write into an exported model whatever is neither a learned weight nor a statistic."""
+
+    # What a method calls.
+
+    @property
+    def classes(self) -> int:
+        return self.net.classes
+
+    def learn(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Make these parameters learn, with BatchNorm on each batch's own statistics."""
+        self.net.normalize_with("batch")
+        self.weights = Weights(parameters, self.state)
+        self.optimizer = self.optimizer or ("adam" if self.classes <= 100 else "sgd")
+        if self.lr is None:
+            self.lr = by_classes(self.classes, {100: 1e-3, 1000: 2.5e-4})
+        theta = self.weights.theta
+        self._optimizer = (
+            Adam(theta, self.state, self.lr)
+            if self.optimizer == "adam"
+            else SGD(theta, self.state, self.lr, self.momentum, self.nesterov)
+        )
+
+    def descend(self, loss: Tensor, when: Tensor | None = None) -> None:
+        """One optimiser step on `loss`. If the flag `when` is false, not even momentum moves."""
+        if when is None or not known_true(~when):
+            self.update(self.weights.gradient(loss), when)
+
+    def update(self, gradient: Tensor, when: Tensor | None = None) -> None:
+        """One optimiser step along a given gradient. One that overflowed is skipped."""
+        finite = gradient.norm().isfinite()
+        self._optimizer.step(gradient, finite if when is None else finite & when)
+
+    def generator(self) -> torch.Generator:
+        """Random numbers for this batch: they depend on the seed and the batch's number alone."""
+        if self._generator is None:
+            seed = np.random.SeedSequence(self._clock.tolist()).generate_state(1)
+            self._generator = torch.Generator().manual_seed(int(seed[0]))
+        return self._generator
+
+    # What a user calls.
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        source: Batches | None = None,
+        state: Mapping[str, Tensor] | None = None,
+        seed: int = 0,
+        precision: str = "fp32",
+        head: str | None = None,
+        check: bool = True,
+        fast: bool = True,
+        compile: bool = False,
+        cuda_graph: bool = False,
+        **options: Any,
+    ) -> None:
+        """See `adapt`."""
+        self._given = self.check_options(options)
+        self._settings = {"seed": seed, "head": head, "check": check, "fast": fast}
+        self._settings |= {"compile": compile, "cuda_graph": cuda_graph}
+        self._seed = Option(0, within=(0, 2**63 - 1), type=int).checked("seed", seed)
+        self._input: tuple[tuple[int, ...], torch.dtype] | None = None
+        vars(self).update(self._given)
+        with torch.inference_mode(False):
+            self.net = Runner(model, precision, head, fast, compile)
+        self.precision = self.net.precision
+        self._check_needs(has_source=source is not None or state is not None)
+        if state is not None:
+            self.load_state_dict(state)
+        if "source" in self.card.needs and self._input is None:
+            with self._own_modes():
+                self._start_on(() if source is None else source, "source")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Adapt to a batch and return its logits, (images, classes), on the model's device."""
+        with self._own_modes():
+            x = self.net.place(check_batch(x))
+            if self._input is None:
+                self._start(tuple(x.shape[1:]), x.dtype)
+            if len(x) and (not self._settings["check"] or (finite := finite_rows(x)).all()):
+                return self._advance(x, self._whole_batch)
+            logits = x.new_full((len(x), self.classes), torch.nan, dtype=self.net.dtype)
+            if len(x):
+                warnings.warn(
+                    f"{int((~finite).sum())} of {len(x)} inputs hold NaN or Inf. Their logits are "
+                    "NaN, and the method did not see them.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                if finite.any():
+                    logits[finite] = self._advance(x[finite], self._steps)
+            return logits
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """All options. Those that depend on the number of classes are None until the first batch."""
+        return {name: getattr(self, name) for name in self._given}
+
+    def reset(self) -> None:
+        """Return to the state before the first batch."""
+        if self._input is not None:
+            self.state.reset()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of all state as plain tensors, ready for safetensors or `torch.save`."""
+        header = saving.header(self.card.name, self.net.weights_hash, self._input)
+        return header if self._input is None else header | self.state.snapshot()
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        """Continue from a `state_dict` of the same method on the same source model."""
+        signature, tensors = saving.unpack(saved, self.card.name, self.net.weights_hash)
+        with self._own_modes():
+            if signature is None:
+                self.reset()
+            elif self._input is None:
+                self._start(*signature, saved=tensors)
+            else:
+                self.state.load(tensors)
+
+    def export(self, calibrate: Batches | None = None) -> nn.Module:
+        """A model of the caller's own class that predicts as the adapter now does.
+
+        Methods that normalise with batch statistics need `calibrate`: batches of test images
+        on which to fix them.
+        """
+        if self.card.no_export:
+            raise ValueError(f"{self.card.name} cannot be exported: {self.card.no_export}.")
+        with self._own_modes():
+            batches = None if calibrate is None else self._start_on(calibrate, "calibrate")
+            plain = self.net.export(batches)
+            if self._input is not None:
+                with torch.no_grad():
+                    self.finish_export(plain)
+        return plain
+
+    @classmethod
+    def declared_options(cls) -> dict[str, Option]:
+        shared = declared_options(Method) if cls.card.update != "iterative" else {}
+        return {
+            name: spec
+            for name, spec in declared_options(cls).items()
+            if name not in shared or getattr(cls, name) is not getattr(Method, name)
+        }
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        return check_options(cls.card.name, cls.declared_options(), options)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+        return f"{type(self).__name__}({options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copying attribute by attribute would cut the parameters loose from θ.
+        arguments = self._given | self._settings | {"precision": self.precision}
+        return partial(type(self), state=self.state_dict(), **arguments), (self.net.original,)
+
+    def __init_subclass__(cls) -> None:
+        if "card" in vars(cls):
+            name = cls.card.name
+            if name in REGISTRY and REGISTRY[name].__module__ != cls.__module__:
+                raise ValueError(f"{REGISTRY[name].__module__} already has a method {name!r}.")
+            REGISTRY[name] = cls
+
+    # The machinery.
+
+    def _check_needs(self, has_source: bool) -> None:
+        name, needs = self.card.name, self.card.needs
+        if "batch_norm" in needs and not self.net.batch_norms:
+            raise ValueError(
+                f"{name} needs BatchNorm layers, and the model has none. Use 'tent', which also "
+                "adapts GroupNorm and LayerNorm, or 't3a', which needs no norm layer."
+            )
+        if "norm" in needs and not norm_affine(self.net):
+            raise ValueError(
+                f"{name} needs norm layers with a scale or shift to learn (BatchNorm, GroupNorm, "
+                "LayerNorm), and the model has none. Use 't3a' or 'lame'."
+            )
+        if "source" in needs and not has_source:
+            raise ValueError(
+                f"{name} needs clean images from the model's own domain. Pass source=batches, "
+                "or use a method that needs none, such as 'eta'."
+            )
+        if self._settings["cuda_graph"] and not (self.card.static and self.net.device.type == "cuda"):  # fmt: skip
+            raise ValueError("cuda_graph needs a model on a GPU and a method with a static step.")
+
+    @contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.enable_grad(), autocast(self.net.device, False):
+            yield
+
+    def _start_on(self, batches: Batches, role: str) -> Iterator[Tensor]:
+        """The batches' images on the device. If need be, start on the shape of the first."""
+        images = map(self.net.place, images_in(batches, role))
+        first = next(images, None)
+        if first is None:
+            raise ValueError(f"{role} holds no images. If it is a generator, it may be used up.")
+        batches = itertools.chain([first], images)
+        if self._input is None:
+            self._start(tuple(first.shape[1:]), first.dtype, batches if role == "source" else ())
+        return batches
+
+    def _start(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        source: Iterable[Tensor] = (),
+        saved: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Inspect the model and run `setup`. After a failure, the next call starts afresh."""
+        self.net.prepare(shape, dtype)
+        self.state = State(torch.empty(0, dtype=self.net.dtype, device=self.net.device), saved)
+        self._clock = self.state.clock("seed_and_batches", torch.tensor([self._seed, 0]))
+        self._generator: torch.Generator | None = None
+        self._graph: GraphedStep | None = None
+        self.source = source  # one pass, during `setup`
+        self.setup()
+        self.source = ()
+        self.state.begin()
+        if saved is not None:
+            self.state.load(saved)
+        self._input = shape, dtype
+
+    def _advance(self, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        self._generator = None
+        logits = run(x)
+        self._clock[1] += 1
+        return logits
+
+    def _whole_batch(self, x: Tensor) -> Tensor:
+        if self._settings["cuda_graph"] and self._graph is None:
+            self._graph = GraphedStep(self._steps, self.state, x)
+        return (self._graph or self._steps)(x)
+
+    def _steps(self, x: Tensor) -> Tensor:
+        iterative = self.card.update == "iterative"
+        with torch.set_grad_enabled(iterative):
+            for _ in range(self.steps if iterative else 1):
+                logits = self.step(x).detach()
+        return logits
+
+
+def get_method(method: str | type[Method]) -> type[Method]:
+    if isinstance(method, type) and issubclass(method, Method):
+        return method
+    if not isinstance(method, str):
+        raise TypeError(f"A method is a name or a subclass of Method, not {method!r}.")
+    if method not in REGISTRY:
+        raise ValueError(
+            f"There is no method {method!r}.{suggestion(method, REGISTRY)} "
+            f"The methods: {', '.join(REGISTRY)}."
+        )
+    return REGISTRY[method]

@@ -1,0 +1,1 @@
+"""Inference adaptation: the classifier or its output changes, with no gradient (section 3.2)."""

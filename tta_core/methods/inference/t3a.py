@@ -1,0 +1,72 @@
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tta_core.method import Card, Method
+from tta_core.options import by_classes, option
+from tta_core.parts.losses import entropy
+
+
+class T3A(Method):
+    """Rebuild the classifier from confident test features (Iwasawa and Matsuo, 2021).
+
+    Each class keeps as supports the M unit features of lowest entropy that the source classifier
+    gave to it, starting from that classifier's own rows. A class's weight is the direction of the
+    sum of its supports. A batch joins the supports before it is predicted. The logits have no bias
+    and are not calibrated.
+
+    Departure: the memory has a fixed capacity, so there is no setting that keeps everything.
+    """
+
+    card = Card(
+        name="t3a",
+        title="T3A",
+        ref=131,
+        family="inference",
+        leaf="batch-wise",
+        update="on-the-fly",
+        needs=("features",),
+        verified="reference outputs",
+    )
+    supports_per_class: int | None = option(None, search=(1, 100), within=(1, 10_000))  # M
+
+    def setup(self) -> None:
+        head = self.net.head
+        rows = head.weight.flatten(1)
+        self.supports_per_class = self.capacity = self.supports_per_class or round(
+            by_classes(self.classes, {10: 100, 1000: 20})
+        )
+        # One spare slot a class takes the rejected samples, so that shapes stay fixed.
+        self.supports = self.state.zeros("supports", self.classes, self.capacity + 1, rows.shape[1])
+        self.entropies = self.state.zeros("entropies", self.classes, self.capacity + 1)
+        self.entropies.fill_(torch.inf)
+        self.templates = self.state.zeros("templates", *rows.shape)
+        for some in rows.split(256):
+            self.remember(some, F.linear(some, rows, head.bias))
+
+    def step(self, x: Tensor) -> Tensor:
+        features, logits = self.net.features_and_logits(x)
+        self.remember(features, logits)
+        return features @ self.templates.T
+
+    def remember(self, features: Tensor, logits: Tensor) -> None:
+        """A class's best newcomer contests its worst support, the next the second worst, ..."""
+        h, order = entropy(logits).sort(stable=True)
+        features, labels = features[order], logits.argmax(-1)[order]
+        rank = (labels[:, None] == labels).tril(-1).sum(1, keepdim=True)
+        held, slots = self.entropies[labels, :-1].sort(descending=True, stable=True)
+        rival = rank.clamp(max=self.capacity - 1)
+        wins = (rank < self.capacity) & (h[:, None] < held.gather(1, rival))
+        slot = torch.where(wins, slots.gather(1, rival), self.capacity)[:, 0]
+        self.supports[labels, slot] = torch.where(wins, F.normalize(features), 0)
+        self.entropies[labels, slot] = torch.where(wins[:, 0], h, torch.inf)
+        self.templates[labels] = F.normalize(self.supports[labels].sum(1))
+
+    def finish_export(self, plain: nn.Module) -> None:
+        if not self.net.head_gives_logits:
+            raise ValueError(
+                f"t3a replaces the last layer, {self.net.head_name}, but this model computes more "
+                "after it, so an exported copy would predict differently."
+            )
+        for name, parameter in plain.get_submodule(str(self.net.head_name)).named_parameters():
+            parameter.copy_(self.templates.view_as(parameter) if name == "weight" else 0)

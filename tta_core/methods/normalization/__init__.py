@@ -1,0 +1,1 @@
+"""Normalization adaptation: the statistics change and the weights stay (section 3.3)."""

@@ -1,0 +1,85 @@
+"""The weights that learn, as one vector, and updates that a flag on the device can skip."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from tta_core.state import State
+
+
+class Weights:
+    """Makes the parameters views of one vector θ, so a formula about θ is one tensor operation.
+
+    A loss may depend on θ through the network, directly (a penalty), or both.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], state: State) -> None:
+        self.parameters = list(dict.fromkeys(parameters))  # tied weights count once
+        self.source = torch.cat([p.detach().flatten() for p in self.parameters])
+        self.theta = state.adapted("theta", self.source.clone().requires_grad_())
+        for parameter, view in zip(self.parameters, self.split(self.theta.detach()), strict=True):
+            parameter.data = view
+            parameter.requires_grad_()
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        pieces = vector.split([p.numel() for p in self.parameters])
+        return [piece.view(p.shape) for piece, p in zip(pieces, self.parameters, strict=True)]
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """∂loss/∂θ."""
+        inputs = [self.theta, *self.parameters]
+        direct, *pieces = torch.autograd.grad(loss, inputs, materialize_grads=True)
+        return torch.cat([piece.flatten() for piece in pieces]).add_(direct)
+
+    @contextmanager
+    def at(self, theta: Tensor) -> Iterator[None]:
+        """Run the network with other weights for a while. Take gradients before leaving."""
+        own = self.theta.detach().clone()
+        self.theta.data.copy_(theta.detach())
+        try:
+            yield
+        finally:
+            self.theta.data.copy_(own)
+
+
+class Adam:
+    """PyTorch's fused Adam, which skips on a flag as it does under a gradient scaler."""
+
+    def __init__(self, theta: Tensor, state: State, lr: float) -> None:
+        self.theta, self.lr = theta.detach(), lr
+        self.mean = state.zeros("adam.mean", len(theta))
+        self.square = state.zeros("adam.square", len(theta))
+        self.count = state.adapted("adam.count", theta.new_zeros((), dtype=torch.float32))
+
+    def step(self, gradient: Tensor, when: Tensor) -> None:
+        adam(
+            *([self.theta], [gradient], [self.mean], [self.square], [], [self.count]),
+            fused=True,
+            found_inf=(~when).float(),
+            lr=self.lr,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class SGD:
+    """With momentum. Written out, since the fused kernel cannot run on the `meta` device."""
+
+    def __init__(
+        self, theta: Tensor, state: State, lr: float, momentum: float, nesterov: bool
+    ) -> None:
+        self.theta, self.lr, self.momentum, self.nesterov = theta.detach(), lr, momentum, nesterov
+        self.velocity = state.zeros("sgd.velocity", len(theta))
+
+    def step(self, gradient: Tensor, when: Tensor) -> None:
+        velocity = gradient.add(self.velocity, alpha=self.momentum)
+        direction = gradient.add(velocity, alpha=self.momentum) if self.nesterov else velocity
+        self.velocity.copy_(torch.where(when, velocity, self.velocity))
+        self.theta.sub_(torch.where(when, direction, 0), alpha=self.lr)
