@@ -112,7 +112,7 @@ def stream(
         names = _corruption_names(corruptions)
     elif corruptions is not None or severity != 5 or order in ("gradual", "mixed"):
         raise ValueError(
-            f"{dataset.name!r} is clean: it has no corruptions or severities to choose, mix or ramp."
+            f"{dataset.name!r} is clean: it has no corruption or severity to choose, mix or ramp."
         )
     else:
         names, severity = (), 0

@@ -1,0 +1,142 @@
+"""Plays a stream to one method at a time, and makes the record of each run."""
+
+import copy
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tta_core.engine.precision import resolve_precision
+from tta_core.evaluation import records
+from tta_core.evaluation.entries import Entry, as_json
+from tta_core.evaluation.fingerprint import LIBRARY, fingerprint, weights_digest
+from tta_core.evaluation.metrics import Tally
+from tta_core.evaluation.records import Record
+from tta_core.methods import adapt
+from tta_core.streams import Stream
+
+Device = str | torch.device | None
+
+
+class Runner:
+    """What the runs of one model on one stream share: data, device and digests."""
+
+    def __init__(self, model: nn.Module, stream: Stream, precision: str, device: Device) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module (see load_model), got {model!r}.")
+        if not isinstance(stream, Stream):
+            raise TypeError(f"stream must be made by stream(), got {type(stream).__name__}.")
+        tensors = list(chain(model.parameters(), model.buffers()))
+        if device is None:
+            device = next((t.device for t in tensors if t.device.type != "cpu"), None)
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
+        dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+        self.resolved = resolve_precision(precision, self.device, dtype)
+        name = getattr(model, "name", None)
+        self.name = name if isinstance(name, str) else type(model).__name__
+        self.original, self.stream, self.precision = model, stream, precision
+        self.in_place = all(tensor.device == self.device for tensor in tensors)
+        self.reader = stream.open()
+        self.data_seconds = 0.0
+        self._method_code: dict[type, str] = {}
+
+    @cached_property
+    def model(self) -> nn.Module:
+        return self.original if self.in_place else copy.deepcopy(self.original).to(self.device)
+
+    @cached_property
+    def source(self) -> list[tuple[Tensor, Tensor]]:
+        with self._handling_data():
+            return self.reader.source_batches(self.stream.batch_size)
+
+    @cached_property
+    def _shared(self) -> dict[str, Any]:
+        with self._handling_data():
+            data = self.reader.digest
+        return {
+            "data": data,
+            "weights": weights_digest(self.original),
+            "model_code": fingerprint(self.original),
+            "library_code": LIBRARY,
+            "precision": self.resolved,
+            "device": self.device.type,
+            "versions": {"python": platform.python_version(), "torch": str(torch.__version__)}
+            | {package: version(package) for package in ("numpy", "pillow")},
+        }
+
+    def identify(self, entry: Entry, seed: int) -> Record:
+        """The head of a run's record: what was asked for, what was found here, and their key."""
+        stream = replace(self.stream, seed=seed)
+        declared = records.declare(self.name, entry, stream, self.precision)
+        if entry.method not in self._method_code:
+            self._method_code[entry.method] = fingerprint(entry.method)
+        found = self._shared | {"method_code": self._method_code[entry.method]}
+        found["defaults"] = as_json(entry.method.check_options({}))
+        if "source" in entry.method.card.needs:
+            with self._handling_data():
+                found["source_data"] = self.reader.source.digest
+        key = records.key_of(declared, found)
+        return {"format": records.FORMAT, "key": key, "declared": declared, "found": found}
+
+    def run(self, entry: Entry, seed: int, batches: int | None = None) -> Record:
+        """The record of a run over the whole stream, or over its first `batches`."""
+        from tqdm import tqdm
+
+        head = self.identify(entry, seed)
+        source = self.source if "source" in entry.method.card.needs else None
+        settings = {"source": source, "seed": seed, "precision": self.precision}
+        tta = adapt(self.model, entry.method, **settings, **entry.options)
+        tally, segment = Tally(self.stream), 0
+        steps = self.reader.steps(replace(self.stream, seed=seed))
+        title = f"{entry.label}, seed {seed}"
+        for _ in tqdm(range(len(self.stream))[:batches], title, leave=False, disable=None):
+            with self._handling_data():
+                step = next(steps)
+                images = step.pixels.to(self.device).float().div_(255)
+            started = time.perf_counter()
+            if self.stream.order == "reset" and step.segment != segment:
+                tta.reset()
+            segment = step.segment
+            logits = tta(images).detach().cpu()  # the copy waits for a GPU to finish
+            seconds = time.perf_counter() - started
+            self._check_classes(logits)
+            tally.add(step, logits, seconds)
+        return head | {
+            "precision": tta.precision,
+            "options": as_json(tta.options),
+            "hardware": self._hardware(),
+            "domains": tally.by_domain(),
+            "timeline": tally.timeline,
+        }
+
+    def _check_classes(self, logits: Tensor) -> None:
+        dataset = self.stream.dataset
+        spare = logits.shape[-1] - dataset.classes
+        # A user's own sample need not hold every class.
+        if logits.ndim != 2 or spare < 0 or (spare and dataset.contents is None):
+            raise ValueError(
+                f"{self.name} gives logits of shape {tuple(logits.shape)}, "
+                f"but {dataset.name} has {dataset.classes} classes."
+            )
+
+    def _hardware(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"{platform.machine()} {capability}, {torch.get_num_threads()} threads"
+
+    @contextmanager
+    def _handling_data(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.data_seconds += time.perf_counter() - started
