@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
+from torch.utils._pytree import tree_leaves
 
 from tta_core.task import check_classifier, logits_of
 
@@ -111,7 +112,7 @@ def private_copy(model: nn.Module, share_parameters: bool = False) -> nn.Module:
     """A copy in evaluation mode. With `share_parameters`, its weights are views of the model's."""
     memo: dict[int, Any] = {}
     for module in model.modules():
-        for value in vars(module).values():
+        for value in tree_leaves(vars(module)):
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
     if share_parameters:

@@ -12,7 +12,9 @@ from tta_core import adapt, list_methods
 from tta_core.method import get_method
 
 TRACES = Path(__file__).parents[1] / "traces"
-CASES = [c for c in json.loads((TRACES / "cases.json").read_text()) if c["method"] in list_methods()]
+CASES = [
+    c for c in json.loads((TRACES / "cases.json").read_text()) if c["method"] in list_methods()
+]
 
 
 def network(kind):
@@ -56,5 +58,7 @@ def test_float32_through_the_fused_kernels_stays_close(case, fuse_everything):
 
 
 def test_cards_that_claim_reference_outputs_have_a_trace():
-    claimed = {name for name in list_methods() if get_method(name).card.verified == "reference outputs"}
+    claimed = {
+        name for name in list_methods() if get_method(name).card.verified == "reference outputs"
+    }
     assert claimed == {case["method"] for case in CASES}

@@ -101,9 +101,7 @@ def gradient_sums(dy: Array, signs: Array, x: Array, mean: Array, sums: Array) -
 
 
 @kernel
-def backward(
-    dy: Array, signs: Array, x: Array, terms: Array, dx: Array, d_shortcut: Array
-) -> None:
+def backward(dy: Array, signs: Array, x: Array, terms: Array, dx: Array, d_shortcut: Array) -> None:
     """dx = a·g + b·x + d, with `terms` = (a, b, d). The shortcut's gradient is g."""
     a, b, d = terms[0], terms[1], terms[2]
     for r in prange(len(x)):
