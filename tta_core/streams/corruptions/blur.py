@@ -1,9 +1,10 @@
 """Defocus, glass, motion and zoom blur."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numba import njit
+from scipy import fft
 
 from tta_core.streams.corruptions.draws import Draws
 from tta_core.streams.corruptions.filters import (
@@ -14,10 +15,25 @@ from tta_core.streams.corruptions.filters import (
     to_bytes,
 )
 
+LARGEST_DIRECT_DISC = 6  # beyond this radius, Fourier transforms are faster than adding up taps
+
 
 def defocus_blur(x: np.ndarray, draws: Draws, radius: float, sigma: float) -> np.ndarray:
     """Average over a disc whose edge is softened by a Gaussian."""
-    return to_bytes(correlate(x, *_disc(radius, sigma), "reflect"))
+    disc = _disc(radius, sigma)
+    half = len(disc) // 2
+    if radius <= LARGEST_DIRECT_DISC:
+        taps = disc > 1e-10
+        return to_bytes(correlate(x, np.argwhere(taps) - half, disc[taps], "reflect"))
+    out = np.empty_like(x)
+    padded = np.pad(x, ((0, 0), (0, 0), (half, half), (half, half)), "reflect")
+    rows, columns = padded.shape[2:]
+    shape = fft.next_fast_len(rows, real=True), fft.next_fast_len(columns, real=True)
+    for result, image in zip(out, padded, strict=True):  # singly, so rounding ignores the batch
+        spectrum = fft.rfft2(image.astype(np.float32), shape)
+        spectrum *= _disc_spectrum(radius, sigma, shape)
+        result[:] = to_bytes(fft.irfft2(spectrum, shape))[:, 2 * half : rows, 2 * half : columns]
+    return out
 
 
 def glass_blur(x: np.ndarray, draws: Draws, sigma: float, reach: int, rounds: int) -> np.ndarray:
@@ -44,14 +60,18 @@ def zoom_blur(x: np.ndarray, draws: Draws, count: int, step: float) -> np.ndarra
 
 
 @cache
-def _disc(radius: float, sigma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Offsets and weights. As in the benchmark, a disc that touches its grid sums to over 1."""
+def _disc(radius: float, sigma: float) -> np.ndarray:
+    """The kernel. As in the benchmark, a disc that touches the edge of its grid sums to over 1."""
     half, softening = (8, 1) if radius <= 8 else (int(radius), 2)
-    offsets = np.moveaxis(np.mgrid[-half : half + 1, -half : half + 1], 0, -1)
-    inside = (offsets**2).sum(-1) <= radius**2
-    weights = gaussian(inside[None, None] / inside.sum(), sigma, softening / sigma, "reflect")[0, 0]
-    matters = weights > 1e-10
-    return offsets[matters], weights[matters].astype(np.float32)
+    squares = np.arange(-half, half + 1) ** 2
+    inside = squares[:, None] + squares <= radius**2
+    disc = gaussian(inside[None, None] / inside.sum(), sigma, softening / sigma, "reflect")
+    return disc[0, 0].astype(np.float32)
+
+
+@lru_cache(maxsize=2)
+def _disc_spectrum(radius: float, sigma: float, shape: tuple[int, int]) -> np.ndarray:
+    return fft.rfft2(_disc(radius, sigma), shape)
 
 
 @njit(cache=True, nogil=True)

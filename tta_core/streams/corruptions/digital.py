@@ -47,15 +47,18 @@ def through_jpeg(x: np.ndarray, quality: int) -> np.ndarray:
     _, channels, height, width = x.shape
     if max(height, width) > LARGEST_JPEG_SIDE:
         raise ValueError(f"JPEG allows {LARGEST_JPEG_SIDE} pixels a side, got {height}×{width}")
-    mode = "RGB" if channels == 3 else "L"
-    pixels = np.stack(list(x.swapaxes(0, 1)), -1)
+    mode, raw = ("RGB", "RGBX") if channels == 3 else ("L", "L")
+    canvas = Image.new(mode, (width, height))
+    # Pillow keeps a colour pixel in four bytes, so it reads that layout without converting.
+    pixels = _interleave(x) if channels == 3 else x.copy()
     for image in pixels:
         file = BytesIO()
-        Image.frombytes(mode, (width, height), image).save(file, "JPEG", quality=quality)
+        canvas.frombytes(image.data, "raw", raw)
+        canvas.save(file, "JPEG", quality=quality)
         # Naming the decoder skips Image.open's header parsing, the main cost for a small image.
-        loaded = Image.frombytes(mode, (width, height), file.getvalue(), "jpeg", mode, "")
-        image[:] = np.frombuffer(loaded.tobytes(), np.uint8).reshape(image.shape)
-    return pixels.transpose(0, 3, 1, 2)
+        canvas.frombytes(file.getvalue(), "jpeg", mode, "")
+        image[:] = np.frombuffer(canvas.tobytes("raw", raw), np.uint8).reshape(image.shape)
+    return _separate(pixels).reshape(x.shape) if channels == 3 else pixels
 
 
 def _box(plane: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -84,4 +87,25 @@ def _look_up(table: np.ndarray, largest: np.ndarray, x: np.ndarray) -> np.ndarra
         values, levels, result = largest[n, i], x[n, c, i], out[n, c, i]
         for j in range(len(levels)):
             result[j] = table[values[j], levels[j]]
+    return out
+
+
+@njit(cache=True, nogil=True)
+def _interleave(x: np.ndarray) -> np.ndarray:
+    planes = x.reshape(len(x), 3, -1)
+    out = np.empty((len(x), 4 * planes.shape[2]), np.uint8)
+    for n in range(len(x)):
+        for i in range(planes.shape[2]):
+            for c in range(4):
+                out[n, 4 * i + c] = planes[n, c, i] if c < 3 else 255
+    return out
+
+
+@njit(cache=True, nogil=True)
+def _separate(pixels: np.ndarray) -> np.ndarray:
+    out = np.empty((len(pixels), 3, pixels.shape[1] // 4), np.uint8)
+    for n in range(len(pixels)):
+        for c in range(3):
+            for i in range(out.shape[2]):
+                out[n, c, i] = pixels[n, 4 * i + c]
     return out

@@ -17,7 +17,8 @@ BLOCK = 2048  # sums that stay in the first-level cache while all taps pass over
 
 def to_bytes(x: np.ndarray) -> np.ndarray:
     """Clip and truncate. A whole number that rounding left a little short keeps its level."""
-    return _truncate(x.ravel(), x.dtype.type(8192 * np.finfo(x.dtype).eps)).reshape(x.shape)
+    slack = np.float32(2e-4) if x.dtype == np.float32 else 1e-11
+    return _truncate(x.ravel(), slack).reshape(x.shape)
 
 
 def correlate(
@@ -92,7 +93,7 @@ def _zoom_axis(size: int, given: int, factors: tuple[float, ...]) -> tuple[np.nd
 
 
 @njit(cache=True, nogil=True)
-def _truncate(x: np.ndarray, slack: float) -> np.ndarray:
+def _truncate(x: np.ndarray, slack: float | np.floating) -> np.ndarray:
     out = np.empty(len(x), np.uint8)
     for i in range(len(x)):
         out[i] = min(max(np.int32(x[i] + slack), np.int32(0)), np.int32(255))

@@ -73,7 +73,7 @@ def fog(x: np.ndarray, draws: Draws, amount: float, decay: float, side: int) -> 
 @cache
 def _photograph(name: str, channels: int, shrink: int) -> np.ndarray:
     with (files(__package__) / "frost" / name).open("rb") as file:
-        pixels = np.atleast_3d(Image.open(file).convert("RGB" if channels == 3 else "L"))
+        pixels = np.atleast_3d(np.array(Image.open(file).convert("RGB" if channels == 3 else "L")))
     # Bilinear shrinking by an odd factor, without antialiasing, lands on whole pixels.
     return pixels[shrink // 2 :: shrink, shrink // 2 :: shrink].transpose(2, 0, 1).copy()
 
