@@ -20,6 +20,15 @@ def check_batch(x: Any) -> Tensor:
     return x
 
 
+def check_dimensions(x: Tensor, first: tuple[int, ...]) -> None:
+    """Sizes may change along a stream, but a missing batch axis would be misread as one."""
+    if x.ndim != 1 + len(first):
+        raise ValueError(
+            f"The batch has shape {tuple(x.shape)}, but earlier inputs had shape {first} each. "
+            "For a single input, pass x[None]."
+        )
+
+
 def finite_rows(x: Tensor) -> Tensor:
     # NaN and Inf survive a sum, which is several times quicker than testing each value.
     return x.sum(tuple(range(1, x.ndim))).isfinite()

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tta_core import saving
-from tta_core.batches import Batches, check_batch, finite_rows, images_in
+from tta_core.batches import Batches, check_batch, check_dimensions, finite_rows, images_in
 from tta_core.card import Card
 from tta_core.engine.flags import known_true
 from tta_core.engine.graphs import GraphedStep
@@ -32,6 +32,7 @@ REGISTRY: dict[str, type["Method"]] = {}
 
 class Method:
     card: ClassVar[Card]
+    _generator: torch.Generator | None
 
     # Options of iterative methods. None follows the field's standard settings: Adam at 1e-3 for
     # CIFAR's 10 or 100 classes, SGD at 2.5e-4 for ImageNet's 1,000.
@@ -109,8 +110,8 @@ class Method:
     ) -> None:
         """See `adapt`."""
         self._given = self.check_options(options)
-        self._settings = {"seed": seed, "head": head, "check": check, "fast": fast}
-        self._settings |= {"compile": compile, "cuda_graph": cuda_graph}
+        self._settings: dict[str, Any] = {"seed": seed, "head": head, "check": check}
+        self._settings |= {"fast": fast, "compile": compile, "cuda_graph": cuda_graph}
         self._seed = Option(0, within=(0, 2**63 - 1), type=int).checked("seed", seed)
         self._input: tuple[tuple[int, ...], torch.dtype] | None = None
         vars(self).update(self._given)
@@ -130,6 +131,8 @@ class Method:
             x = self.net.place(check_batch(x))
             if self._input is None:
                 self._start(tuple(x.shape[1:]), x.dtype)
+            else:
+                check_dimensions(x, self._input[0])
             if len(x) and (not self._settings["check"] or (finite := finite_rows(x)).all()):
                 return self._advance(x, self._whole_batch)
             logits = x.new_full((len(x), self.classes), torch.nan, dtype=self.net.dtype)
@@ -146,7 +149,7 @@ class Method:
 
     @property
     def options(self) -> dict[str, Any]:
-        """All options. Those that depend on the number of classes are None until the first batch."""
+        """All options. Those that follow the number of classes are None until the first batch."""
         return {name: getattr(self, name) for name in self._given}
 
     def reset(self) -> None:
@@ -180,6 +183,11 @@ class Method:
             raise ValueError(f"{self.card.name} cannot be exported: {self.card.no_export}.")
         with self._own_modes():
             batches = None if calibrate is None else self._start_on(calibrate, "calibrate")
+            if self._input is None and self._differs_from_the_start():
+                raise ValueError(
+                    f"{self.card.name} has seen no batch yet. Call it on one, or call "
+                    "export(calibrate=batches)."
+                )
             plain = self.net.export(batches)
             if self._input is not None:
                 with torch.no_grad():
@@ -234,8 +242,14 @@ class Method:
                 f"{name} needs clean images from the model's own domain. Pass source=batches, "
                 "or use a method that needs none, such as 'eta'."
             )
-        if self._settings["cuda_graph"] and not (self.card.static and self.net.device.type == "cuda"):  # fmt: skip
+        can_capture = self.card.static and self.net.device.type == "cuda"
+        if self._settings["cuda_graph"] and not can_capture:
             raise ValueError("cuda_graph needs a model on a GPU and a method with a static step.")
+
+    def _differs_from_the_start(self) -> bool:
+        """Whether it departs from the source model even before it has learned anything."""
+        update = self.card.update
+        return update == "on-the-fly" or (update == "iterative" and bool(self.net.batch_norms))
 
     @contextmanager
     def _own_modes(self) -> Iterator[None]:
@@ -264,7 +278,7 @@ class Method:
         self.net.prepare(shape, dtype)
         self.state = State(torch.empty(0, dtype=self.net.dtype, device=self.net.device), saved)
         self._clock = self.state.clock("seed_and_batches", torch.tensor([self._seed, 0]))
-        self._generator: torch.Generator | None = None
+        self._generator = None
         self._graph: GraphedStep | None = None
         self.source = source  # one pass, during `setup`
         self.setup()

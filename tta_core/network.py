@@ -22,6 +22,7 @@ class Network:
     """A model and its parts. `classes` and `head` are known once `inspect` has run it."""
 
     classes: int
+    impossible: Tensor  # the classes that the model masks with −inf
 
     def __init__(self, model: nn.Module, head: str | None = None) -> None:
         self.model = model
@@ -47,11 +48,17 @@ class Network:
             logits = logits_of(self.model(example.clone()))
         check_classifier(logits, len(example))
         self.classes = logits.shape[1]
+        self.impossible = logits.isneginf().all(0)
         for layer, output in reversed(calls):
             if len(layer.weight) == self.classes and self.head_name in (None, names[layer]):
                 self.head_name = names[layer]
                 self.head_gives_logits = logits.is_meta or output.flatten().equal(logits.flatten())
-                break
+                return logits
+        if self.head_name is not None:
+            raise ValueError(
+                f"head={self.head_name!r} did not run, or has not {self.classes} outputs as the "
+                "model has."
+            )
         return logits
 
     @property

@@ -1,7 +1,6 @@
 """Hyperparameters as typed class attributes, each with a default and a range to search."""
 
 import difflib
-import functools
 import math
 import numbers
 import typing
@@ -43,7 +42,6 @@ def option(
     return Option(default, search, within)
 
 
-@functools.cache
 def declared_options(cls: type) -> dict[str, Option]:
     """The annotated attributes of a class that have a default, inherited ones included."""
     found = {}

@@ -47,7 +47,7 @@ class ChangesTheInputMidChain(Block):
     def forward(self, x):
         x = x * 1
         out = self.bn(self.conv(x))
-        return (out + x.neg_()).relu()
+        return (out + x.data.neg_()).relu()
 
 
 class AddsInPlaceToAnAlias(Block):

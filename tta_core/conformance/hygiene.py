@@ -86,7 +86,7 @@ def a_saved_state_continues_exactly(trial: Trial) -> None:
 def export_predicts_the_same(trial: Trial) -> None:
     model = trial.model()
     # With several steps a batch, the weights that predict exist neither before nor after it.
-    tta = trial.adapter(model, **({"steps": 1} if trial.card.update == "iterative" else {}))
+    tta = trial.adapter(model, steps=1) if "steps" in trial.options else trial.adapter(model)
     *batches, x = trial.batches(6)
     run(tta, batches)
     if trial.card.no_export:

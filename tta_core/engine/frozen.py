@@ -73,7 +73,9 @@ class Conv:
     def filter(self, x: Tensor, norm: BatchNorm | None = None) -> "Filter | None":
         """The frozen filter, with `norm`'s source statistics folded in. None if either learns."""
         layer = self.layer
-        extra = () if norm is None else (norm.weight, norm.bias, norm.running_mean, norm.running_var)  # fmt: skip
+        extra: tuple[Tensor | None, ...] = ()
+        if norm is not None:
+            extra = norm.weight, norm.bias, norm.running_mean, norm.running_var
         stamp = _stamp(layer.weight, layer.bias, *extra)
         if stamp is None or x.ndim != 4 or x.shape[1] != layer.in_channels or not x.numel():
             return None

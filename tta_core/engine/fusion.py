@@ -111,7 +111,7 @@ def _join_chains(graph: fx.Graph, called: dict[str, nn.Module]) -> list[Chain]:
             return getattr(forward_of(node), "__func__", None) is nn.ReLU.forward
         return node.target in RELUS
 
-    chains = []
+    chains: list[Chain] = []
     for node in list(graph.nodes):
         norm = forward_of(node)
         if not (isinstance(norm, Norm) and norm.standard):

@@ -104,10 +104,11 @@ def gradient_sums(dy: Array, signs: Array, x: Array, mean: Array, sums: Array) -
 def backward(dy: Array, signs: Array, x: Array, terms: Array, dx: Array, d_shortcut: Array) -> None:
     """dx = a·g + b·x + d, with `terms` = (a, b, d). The shortcut's gradient is g."""
     a, b, d = terms[0], terms[1], terms[2]
-    for r in prange(len(x)):
+    for index in prange(len(x)):
+        r: Any = np.int64(index)  # prange counts unsigned
         row, grad, out = x[r], dy[r], dx[r]
-        bits = signs[min(np.int64(r) >> 3, len(signs) - 1)]
-        bit = np.uint8(1 << (np.int64(r) & 7))
+        bits = signs[min(r >> 3, len(signs) - 1)]
+        bit = np.uint8(1 << (r & 7))
         for c in range(len(row)):
             g = load(grad[c])
             g = g if bits[c] & bit else np.float32(0)

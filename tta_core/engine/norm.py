@@ -84,11 +84,13 @@ class Norm:
         if self.fuse and constant and layer.affine and fused.suits(x, shortcut):
             mean, var = given or fused.moments(x)
             bias = torch.zeros_like(mean) if layer.bias is None else layer.bias
-            inverse_std = (var + layer.eps).rsqrt()
-            return fused.Normalize.apply(x, layer.weight, bias, shortcut, mean, inverse_std, own, relu)  # fmt: skip
+            scaling = mean, (var + layer.eps).rsqrt(), own
+            return fused.Normalize.apply(x, layer.weight, bias, shortcut, *scaling, relu)
 
-        if given is None or constant:
-            y = F.batch_norm(x, *(given or (None, None)), layer.weight, layer.bias, own, 0, layer.eps)  # fmt: skip
+        if given is None:
+            y = F.batch_norm(x, None, None, layer.weight, layer.bias, True, eps=layer.eps)
+        elif constant:
+            y = F.batch_norm(x, *given, layer.weight, layer.bias, eps=layer.eps)
         else:
             y = self._differentiably(x, *given)
         y = y if shortcut is None else y + shortcut

@@ -49,7 +49,10 @@ class Runner(Network):
             example = torch.zeros_like(example, dtype=dtype)
         self.model, self.layout = self._working_copy(), torch.contiguous_format
         example = self.place(example)
-        expected = self.inspect(example)
+        try:
+            expected = self.inspect(example)
+        except RuntimeError as error:
+            raise ValueError(f"The model fails on inputs of shape {shape}: {error}") from error
         self.fast = self.fast and self._rewire_checked(example, expected)
         if not self.fast:
             self.model, self.layout = self._working_copy(), torch.contiguous_format
@@ -101,8 +104,10 @@ class Runner(Network):
                 for norm in norms:
                     norm.used = []
                 self(x)
-                for norm in (norm for norm in norms if norm.used):
-                    (count, mean, var), *again = norm.used or ()
+                for norm in norms:
+                    if not norm.used:
+                        continue
+                    (count, mean, var), *again = norm.used
                     if again:
                         raise ValueError(
                             f"{names[norm.layer]} runs more than once in a pass, with other "
@@ -149,7 +154,7 @@ class Runner(Network):
             elif lean and type(layer) is nn.Linear:
                 vars(layer)["forward"] = frozen.Linear(layer)
             elif type(layer) is nn.Conv2d:
-                layer.to(memory_format=self.layout)  # type: ignore[call-overload]
+                layer.to(memory_format=self.layout)
         try:
             if lean:
                 fuse_blocks(self.model, example)

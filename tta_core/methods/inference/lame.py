@@ -53,7 +53,7 @@ class LAME(Method):
                 settled = settled | ((energy - previous).abs() <= 1e-8 * previous.abs())
                 if known_true(settled):
                     break
-        return log_y
+        return log_y.masked_fill(self.net.impossible, -torch.inf)
 
     def affinities(self, features: Tensor) -> Tensor:
         products = features @ features.T

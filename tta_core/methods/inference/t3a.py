@@ -47,7 +47,7 @@ class T3A(Method):
     def step(self, x: Tensor) -> Tensor:
         features, logits = self.net.features_and_logits(x)
         self.remember(features, logits)
-        return features @ self.templates.T
+        return (features @ self.templates.T).masked_fill(self.net.impossible, -torch.inf)
 
     def remember(self, features: Tensor, logits: Tensor) -> None:
         """A class's best newcomer contests its worst support, the next the second worst, ..."""
@@ -69,4 +69,4 @@ class T3A(Method):
                 "after it, so an exported copy would predict differently."
             )
         for name, parameter in plain.get_submodule(str(self.net.head_name)).named_parameters():
-            parameter.copy_(self.templates.view_as(parameter) if name == "weight" else 0)
+            parameter[:] = self.templates.view_as(parameter) if name == "weight" else 0
