@@ -13,7 +13,7 @@ from tta_core.evaluation.runner import Runner
 
 SAME_PRECISION, OTHER_PRECISION, LEAST_IMAGES = 0.005, 0.015, 2
 BATCHES = 5
-LAST_START_SECONDS = 180  # leaves two of the five minutes for the last replay
+LAST_START_SECONDS = 150  # leaves half of the five minutes for the last replay
 
 
 class Verdict(NamedTuple):

@@ -53,7 +53,9 @@ def image_set(
     )
 
 
-def _copied(images: Tensor | np.ndarray, labels: Tensor | np.ndarray) -> tuple[np.ndarray, ...]:
+def _copied(
+    images: Tensor | np.ndarray, labels: Tensor | np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     x, y = (np.array(a.numpy(force=True) if torch.is_tensor(a) else a) for a in (images, labels))
     if x.dtype != np.uint8 or x.ndim != 4 or not x.size:
         raise ValueError(f"Images must be uint8 (N, C, H, W), got {x.dtype} {x.shape}.")
