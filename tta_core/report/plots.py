@@ -18,12 +18,12 @@ from tta_core.report.theme import FAMILY_COLOURS, INK, MUTED, family_colour, met
 
 
 def _panels(
-    rows: pd.DataFrame, by: str | None, height: float, *, sharex: bool
+    rows: pd.DataFrame, by: str | None, height: float, *, sharex: bool, sharey: bool
 ) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
     """One panel for each value of the column `by`, in order of appearance."""
     groups = list(rows.groupby(by, sort=False, observed=True)) if by else [("", rows)]
     figure, grid = plt.subplots(
-        1, len(groups), figsize=(8, height), sharex=sharex, sharey=True, squeeze=False
+        1, len(groups), figsize=(8, height), sharex=sharex, sharey=sharey, squeeze=False
     )
     for axes, (title, _) in zip(grid[0], groups, strict=True):
         axes.set_title(str(title))
@@ -43,7 +43,7 @@ def plot_errors(
     """
     require(summary, "error", "low", "high", keys=["method", by] if by else ["method"])
     position = {method: row for row, method in enumerate(summary["method"].unique())}
-    figure, panels = _panels(summary, by, 1.7 + 0.3 * len(position), sharex=True)
+    figure, panels = _panels(summary, by, 1.7 + 0.3 * len(position), sharex=True, sharey=True)
     for axes, part in panels:
         for row in part.to_dict("records"):
             y, colour = position[row["method"]], family_colour(families.get(row["method"]))
@@ -72,7 +72,12 @@ def plot_errors(
 
 
 def plot_curves(
-    summary: pd.DataFrame, x: str, families: Mapping[str, str], *, by: str | None = None
+    summary: pd.DataFrame,
+    x: str,
+    families: Mapping[str, str],
+    *,
+    by: str | None = None,
+    same_scale: bool = True,
 ) -> Figure:
     """Each method's `error` and interval against the column `x`; a panel for each `by`.
 
@@ -80,12 +85,16 @@ def plot_curves(
     """
     require(summary, "error", "low", "high", keys=["method", x, by] if by else ["method", x])
     styles = method_styles({name: families.get(name, "") for name in summary["method"].unique()})
-    figure, panels = _panels(summary, by, 4.2, sharex=False)
+    figure, panels = _panels(summary, by, 4.2, sharex=False, sharey=same_scale)
     lines = {}
     for axes, part in panels:
         position = {value: step for step, value in enumerate(part[x].unique())}
         for method, curve in part.groupby("method", sort=False, observed=True):
-            curve = curve.assign(step=[position[value] for value in curve[x]]).sort_values("step")
+            # A small sideways nudge keeps equal curves from hiding each other.
+            nudge = min(0.06, 0.2 / len(styles)) * (
+                list(styles).index(str(method)) - len(styles) / 2 + 0.5
+            )
+            curve = curve.assign(step=[position[v] + nudge for v in curve[x]]).sort_values("step")
             style = styles[str(method)]
             (lines[method],) = axes.plot(curve["step"], curve["error"], label=method, **style)
             axes.fill_between(
@@ -98,7 +107,9 @@ def plot_curves(
         axes.set_xlabel(x.replace("_", " "))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    panels[0][0].set(ylabel="error", ylim=(0, min(1, axes.get_ylim()[1])))
+    for axes, _ in panels:
+        axes.set_ylim(0, min(1, axes.get_ylim()[1]))
+    panels[0][0].set_ylabel("error")
     _legend_beside(axes, handles=list(lines.values()))
     return figure
 
@@ -111,7 +122,7 @@ def plot_counts(counts: pd.DataFrame) -> Figure:
     axes.set(xlabel="papers", ylabel="")
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     _legend_beside(axes, handlelength=1)
     return figure
 
@@ -126,7 +137,7 @@ def plot_images(images: Mapping[str, ArrayLike], columns: int = 8) -> Figure:
     for axes, (title, image) in zip(grid.flat, images.items(), strict=False):
         pixels = np.moveaxis(np.asarray(image), 0, -1)
         axes.imshow(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
-        axes.set_title(title.replace("_", " "), fontsize="small")
+        axes.set_title(title.replace("_", " "), fontsize=8)
     return figure
 
 

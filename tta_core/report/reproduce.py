@@ -10,10 +10,12 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jupytext
 import nbformat
 import papermill
+from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
@@ -61,13 +63,14 @@ def _kernel_manager(figures: Path) -> type[AsyncKernelManager]:
     """Starts this very interpreter, whatever the machine has registered as "python3"."""
 
     class OwnKernel(AsyncKernelManager):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            self.transport_encryption = "auto"
+
         @property
         def kernel_spec(self) -> KernelSpec:
-            return KernelSpec(
-                argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-                env={"TTA_FIGURES": str(figures), "TTA_SIZE": "full"},
-                language="python",
-            )
+            env = {"TTA_FIGURES": str(figures), "TTA_SIZE": "full"}
+            return KernelSpec(**get_kernel_dict(), env=env)
 
     return OwnKernel
 

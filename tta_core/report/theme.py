@@ -49,13 +49,9 @@ def family_colour(family: object) -> str:
 
 
 def method_styles(families: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """Line properties for each method, given its family. No two of a family look alike."""
-    looks = {
-        family: zip(cycle(_MARKERS), cycle(_DASHES), strict=False)
-        for family in set(families.values())
+    """Line properties for each method, given its family. Markers differ as well as colours."""
+    dashes = {family: cycle(_DASHES) for family in families.values()}
+    return {
+        method: {"color": family_colour(family), "marker": marker, "ls": next(dashes[family])}
+        for (method, family), marker in zip(families.items(), cycle(_MARKERS), strict=False)
     }
-    styles = {}
-    for method, family in families.items():
-        marker, dashes = next(looks[family])
-        styles[method] = {"color": family_colour(family), "marker": marker, "linestyle": dashes}
-    return styles

@@ -1,0 +1,308 @@
+# %% [markdown]
+# # What to adapt
+#
+# You trained a classifier, it scored well, and you shipped it. Now the lens fogs over. The
+# training data is gone, nobody will label the new pictures, and an answer is due on each one as it
+# arrives. **What can you still change?**
+#
+# Xiao and Snoek's survey, *Beyond Model Adaptation at Test Time*, finds five answers in the
+# literature. This notebook follows its section 3: we build four of the five by hand, in a few
+# lines each, and then race them. Numbers in brackets are the survey's references, and
+# `survey.references().loc[319]` looks one up.
+
+# %%
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tta_core import Card, Method, adapt, evaluate, load_model, report, stream, survey
+from tta_core.evaluation import recorded, summarize
+from tta_core.methods import cards
+
+report.use_theme()
+SEEDS = report.sized(3, small=1)
+IMAGES = report.sized(400, small=20)  # of each corruption
+
+# %% [markdown]
+# ## Five families
+#
+# A prediction depends on several things, and each is a handle that a method can pull.
+#
+# - **Model** methods change the weights, by gradient descent on a loss that needs no labels. That
+#   costs a backward pass, and mistakes can feed on themselves.
+# - **Inference** methods compute a few weights directly, usually the last layer's. The features
+#   stay as they are, good or bad.
+# - **Normalization** methods replace the means and variances inside BatchNorm. They need
+#   BatchNorm, and a batch that is a fair sample.
+# - **Sample** methods move the input back towards the training data, so something must know what
+#   that data looks like.
+# - **Prompt** methods change the text or tokens that steer a frozen model, if it takes any.
+
+# %%
+report.show(survey.taxonomy(), "taxonomy", "literature", "The five families and their leaves")
+report.show(
+    report.plot_counts(survey.per_year()),
+    "papers-per-year",
+    "literature",
+    "Model adaptation is the largest family, and prompt adaptation the youngest",
+)
+
+# %% [markdown]
+# The survey was written during 2024, so the last bar is not a whole year.
+#
+# ## A model in trouble
+#
+# Our patient is a four-layer network with BatchNorm, trained on clean MNIST digits. It trains in
+# seconds the first time you load it. Here is one batch under each of the standard corruptions,
+# with the network's error on it.
+
+# %%
+model = load_model("digits-cnn")
+batches = {
+    batch.domain: batch
+    for name in ("digits", "digits-c")
+    for batch in stream(name, images=200, batch_size=200)
+}
+
+
+def error(logits, labels):
+    return (logits.argmax(1) != labels).float().mean().item()
+
+
+gallery = {f"{name}\n{error(model(x), y):.0%}": x[0] for name, (x, y, _) in batches.items()}
+report.show(
+    report.plot_images(gallery), "digits", "live", "A digit from each batch, and the batch's error"
+)
+
+# %% [markdown]
+# You can read the brightened digit at a glance, and the network cannot read it at all. It has only
+# ever seen a black background. A grey one moves every activation away from the range that the
+# next layer was trained on.
+#
+# ## Normalization: measure again
+#
+# BatchNorm computes $\gamma\,(x - \mu)/\sigma + \beta$ for each channel, with a $\mu$ and a
+# $\sigma$ that it memorised during training. If those are out of date, we can measure new ones.
+# The methods of this family differ only in how.
+
+# %%
+report.show(
+    survey.table(1),
+    "survey-table-1",
+    "literature",
+    "Survey Table 1: ways to estimate statistics (s is the source, t the target)",
+)
+
+# %% [markdown]
+# The first row [228] is the simplest method in the field: use the test batch's own statistics.
+# In PyTorch, that is what BatchNorm does in training mode.
+
+
+# %%
+def with_batch_statistics(model):
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.train()
+    return model
+
+
+x, y, _ = batches["brightness"]
+by_hand = with_batch_statistics(model)(x)
+library = adapt(model, "batch_norm")(x)
+
+torch.testing.assert_close(library, by_hand, atol=1e-3, rtol=0)
+print(f"Error on bright digits: {error(model(x), y):.1%} before, {error(library, y):.1%} after")
+
+# %% [markdown]
+# No label, no gradient, and the damage is undone. `adapt` works on a private copy, so `model` is
+# still the network that we loaded.
+#
+# ## Model: become more certain
+#
+# To move the weights we need a loss without labels. Tent [319] uses the entropy of the model's
+# own prediction, $H(p) = -\sum_k p_k \ln p_k$. Its bet is that classes form clusters, so that a
+# model which hesitates has a decision boundary running through one. It keeps the batch statistics
+# from above and trains only $\gamma$ and $\beta$.
+
+
+# %%
+def entropy(logits):
+    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def tent(model, inputs, lr):
+    model = with_batch_statistics(model)
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    optimizer = torch.optim.Adam([p for layer in norms for p in layer.parameters()], lr)
+    for x in inputs:
+        logits = model(x)
+        optimizer.zero_grad()
+        entropy(logits).mean().backward()
+        optimizer.step()
+        yield logits.detach()  # from before the step, which helps only the batches to come
+
+
+inputs = batches["fog"].images.split(50)
+tta = adapt(model, "tent", lr=1e-3)
+for x, by_hand in zip(inputs, tent(model, inputs, lr=1e-3), strict=True):
+    torch.testing.assert_close(tta(x), by_hand, atol=1e-3, rtol=0)
+
+# %% [markdown]
+# ## Inference: rebuild the last layer
+#
+# Each row of the last layer is a template for one class. T3A [131] replaces it with the average
+# direction of the test features that the model assigns to that class with most confidence. The
+# old rows take part as the first candidates. Nothing is trained.
+
+
+# %%
+@torch.no_grad()
+def t3a(model, x, keep):
+    trunk, head = model.network[:-1], model.network[-1]
+    features = trunk((x - model.mean) / model.std)
+    candidates = torch.cat([head.weight, features])
+    candidates = candidates[entropy(head(candidates)).argsort()]  # most confident first
+    guesses = head(candidates).argmax(1)
+    templates = [F.normalize(candidates[guesses == k][:keep]).sum(0) for k in range(10)]
+    return features @ F.normalize(torch.stack(templates)).T
+
+
+x = batches["gaussian_noise"].images
+library = adapt(model, "t3a", supports_per_class=10)(x)
+torch.testing.assert_close(library, t3a(model, x, keep=10), atol=1e-3, rtol=0)
+
+# %% [markdown]
+# ## Sample: repair the input
+#
+# Published methods ask a generative model of the training data to redraw the input; DDA [83] uses
+# diffusion. Our toy knows one fact instead: a clean digit runs from black to white. Written as a
+# `Method`, a card and a `step`, it can enter the race like any other.
+#
+# The fifth family sits this one out. Prompt methods such as TPT [279] need a model that takes a
+# prompt, and ours does not.
+
+
+# %%
+class Stretch(Method):
+    card = Card(name="stretch", family="sample", update="on-the-fly", inference_data="sample-wise")
+
+    def step(self, x):
+        x = x - x.amin((1, 2, 3), keepdim=True)
+        return self.net(x / x.amax((1, 2, 3), keepdim=True).clamp(min=1e-6))
+
+
+# %% [markdown]
+# ## The race
+#
+# Each method meets the 15 corruptions one after another, with its default options, and is never
+# told when one ends. Dots are means and bars are 95 % intervals over shuffles of the stream; most
+# bars are narrower than their dot. A colour stands for the same family in every notebook.
+
+# %%
+FAMILY = cards().set_index("name")["family"].to_dict()
+results = evaluate(
+    model,
+    ["batch_norm", "alpha_bn", "tent", "t3a", "lame", "stretch"],
+    stream("digits-c", order="continual", images=IMAGES),
+    seeds=SEEDS,
+    precision="fp32",
+)
+overall, by_domain = summarize(results), summarize(results, by="domain")
+report.show(
+    report.plot_errors(overall, FAMILY), "families", "live", "Mean error on corrupted digits"
+)
+one_each = by_domain.query("method in ['source', 'batch_norm', 't3a', 'stretch']")
+report.show(
+    report.plot_curves(one_each, "domain", FAMILY),
+    "families-by-corruption",
+    "live",
+    "Error on each corruption of the digits",
+)
+
+# %% [markdown]
+# - **The statistics do the work.** `batch_norm` removes most of the error. `tent` includes it and,
+#   on so short a stream, adds next to nothing. `alpha_bn` trusts the batch by only a tenth, which
+#   is too timid for batches this large.
+# - **A new last layer cannot rescue ruined features.** Under brightness or fog, `t3a` stays near
+#   chance. `lame` [24], which makes similar images agree, does worse than no adaptation here; it
+#   is built for another kind of stream, which we meet in [Evaluation](04_evaluation.ipynb).
+# - **A repair fixes what it knows about.** `stretch` cures brightness and contrast, and does
+#   nothing for impulse noise.
+#
+# A rerun that contradicted this would stop at the next cell.
+
+# %%
+if report.full_size():
+    mean = overall.set_index("method")["error"]
+    each = by_domain.pivot(index="domain", columns="method", values="error")
+    assert mean["batch_norm"] < mean["source"] / 2 < mean["alpha_bn"]
+    assert abs(mean["tent"] - mean["batch_norm"]) < 0.01
+    assert mean["lame"] > mean["source"]
+    assert each.loc[["brightness", "fog"], "t3a"].min() > 0.75
+    assert each.loc[["brightness", "contrast"], "stretch"].max() < 0.1
+    assert each.loc["impulse_noise", "stretch"] > each.loc["impulse_noise", "source"] - 0.01
+
+# %% [markdown]
+# ## At full size: CIFAR-10-C
+#
+# Does that survive photographs, a deeper network and a much longer stream? This experiment is too
+# slow for a notebook, so we read its records; `make results` computes them. First, the entrants.
+
+# %%
+cifar = recorded("cifar10-continual")
+entrants = cards().set_index("name").loc[cifar["method"].unique()].astype({"ref": "Int64"})
+report.show(
+    entrants[["title", "ref", "family", "leaf", "verified"]],
+    "methods",
+    "library",
+    "The methods, and what each implementation was checked against",
+)
+
+# %%
+overall = summarize(cifar)
+setting = (
+    f"ResNet-20, {cifar['images'].max():,} images a corruption, {cifar['seed'].nunique()} seeds"
+)
+report.show(
+    report.plot_errors(overall, FAMILY), "cifar10", "recorded", f"Continual CIFAR-10-C: {setting}"
+)
+quoted = survey.published("cifar10-continual")
+report.show(
+    report.beside_published(overall, quoted),
+    "cifar10",
+    "recorded",
+    f"Continual CIFAR-10-C with 95 % intervals. Ours: {setting}, regenerated corruptions. "
+    f"Quoted: {quoted['model'][0]} on the released archive ({quoted['origin'][0]})",
+)
+
+mean = overall.set_index("method")["error"]
+assert max(mean["tent"], mean["eta"]) < mean["batch_norm"] < mean["source"] < mean["lame"]
+assert mean["source"] - mean["batch_norm"] > mean["batch_norm"] - mean.min()
+
+# %% [markdown]
+# New statistics again bring most of the gain, and `lame` again does harm. But now the gradient
+# has time to act, and `tent` and `eta` pull ahead of `batch_norm`. The quoted columns belong to a
+# far larger network, so compare their pattern and not their level.
+#
+# ## What this does not show
+#
+# - That normalization is the best family. Large, shuffled batches from one corruption at a time
+#   are its ideal conditions. [How to adapt](03_how_to_adapt.ipynb) and
+#   [Evaluation](04_evaluation.ipynb) take them away.
+# - Anything about published sample or prompt methods. `stretch` is a toy that we wrote knowing
+#   which corruptions were coming.
+# - How much another training run would differ. The intervals cover the order of the stream, for
+#   one network and one set of images.
+#
+# ## Exercises
+#
+# 1. Write the second row of Table 1, instance statistics, by hand. Before you run it: this network
+#    averages its last feature map over all positions, so what is left for the classifier to see?
+# 2. Which predictions have the lowest possible entropy? Raise `lr` in `tent` until it finds them,
+#    and count the classes that it still predicts.
+# 3. Give `Stretch` a 3 × 3 median filter. Which corruptions get better, and which get worse?
+#
+# Next: [How to prepare](02_how_to_prepare.ipynb).
