@@ -92,6 +92,7 @@ def _execute(root: Path, name: str) -> NotebookNode:
             kernel_manager_class=_kernel_manager(figures),
             execution_timeout=CELL_SECONDS,
             coalesce_streams=True,
+            shutdown_kernel="immediate",
             progress_bar=False,
             stderr_file=sys.stderr,
         )
