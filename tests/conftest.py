@@ -1,6 +1,6 @@
 import pytest
 
-from tta_core.engine import allocator, frozen, fused
+from tta_core.engine import arena, fused
 from tta_core.method import REGISTRY
 
 
@@ -8,8 +8,7 @@ from tta_core.method import REGISTRY
 def fuse_everything(monkeypatch):
     """Send small tensors down the paths that otherwise serve only large ones."""
     monkeypatch.setattr(fused, "SMALLEST", 2)
-    monkeypatch.setattr(frozen, "HUGE_PAGES_FROM", 0)
-    monkeypatch.setattr(allocator, "HUGE_PAGES_FROM", 0)
+    monkeypatch.setattr(arena, "SMALLEST", 1)
 
 
 @pytest.fixture(autouse=True)

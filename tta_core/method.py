@@ -213,7 +213,7 @@ class Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copying attribute by attribute would cut the parameters loose from θ.
-        arguments = self._given | self._settings | {"precision": self.precision}
+        arguments: dict[str, Any] = self._given | self._settings | {"precision": self.precision}
         return partial(type(self), state=self.state_dict(), **arguments), (self.net.original,)
 
     def __init_subclass__(cls) -> None:

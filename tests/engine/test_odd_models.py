@@ -144,6 +144,12 @@ class BackwardHook(Block):
         self.conv.register_full_backward_hook(lambda layer, grad_in, grad_out: (grad_in[0] * 3,))
 
 
+class Widens(nn.Sequential):
+    def __init__(self):
+        widen = nn.Conv2d(8, 32, 1), nn.BatchNorm2d(32), nn.ReLU()
+        super().__init__(*widen, nn.MaxPool2d(3, 2, ceil_mode=True), nn.Conv2d(32, 8, 1, stride=2))
+
+
 class OddLayers(nn.Sequential):
     def __init__(self):
         super().__init__(
@@ -159,7 +165,7 @@ class OddLayers(nn.Sequential):
         )
 
 
-BLOCKS = [Block, *Block.__subclasses__(), ReadsItsChildsMemory, OddLayers]
+BLOCKS = [Block, *Block.__subclasses__(), ReadsItsChildsMemory, Widens, OddLayers]
 
 
 def model_around(block):

@@ -1,5 +1,6 @@
-"""CPU layers whose weights do not learn: cast once, and nothing kept for the backward pass."""
+"""CPU layers that do not learn: weights are cast once, and little is kept for the backward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,23 +8,17 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from tta_core.engine.allocator import HUGE_PAGES_FROM, empty_channels_last
+from tta_core.engine.arena import empty_channels_last
+from tta_core.engine.filters import Filter, Geometry
 from tta_core.network import BatchNorm
 
-CHANNELS_LAST = torch.channels_last
+POOLED = 4  # images at a time, so that their 64-bit positions stay in the cache
 
 
 def _running_dtype(weight: Tensor) -> torch.dtype:
     """What autocast would use here. The model may have switched it off for this layer."""
     casting = torch.is_autocast_enabled("cpu") and weight.dtype != torch.float64
     return torch.get_autocast_dtype("cpu") if casting else weight.dtype
-
-
-def _has_onednn(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    bf16 = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return bf16 or dtype == torch.float32
 
 
 def _stamp(*tensors: Tensor | None) -> tuple[Any, ...] | None:
@@ -58,10 +53,7 @@ class Conv:
     def __init__(self, layer: nn.Conv2d) -> None:
         self.layer = layer
         self.filters: dict[BatchNorm | None, tuple[Any, Filter]] = {}
-
-    @staticmethod
-    def suits(layer: nn.Conv2d) -> bool:
-        return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+        self.remembers = False  # not during set-up, whose float32 filters may never serve again
 
     def __call__(self, input: Tensor) -> Tensor:
         frozen = self.filter(input)
@@ -70,7 +62,24 @@ class Conv:
         x = input.to(frozen.weight.dtype)
         return _InputGradientOnly.apply(x, frozen) if x.requires_grad else frozen(x)
 
-    def filter(self, x: Tensor, norm: BatchNorm | None = None) -> "Filter | None":
+    def remake(self, x: Tensor) -> Callable[[], Tensor] | None:
+        """A way to get the output again, if it is far larger than x and costs little more to
+        compute than to read."""
+        outputs, inputs, *window = self.layer.weight.shape
+        cheap = window == [1, 1] and inputs <= 64 and outputs >= 4 * self.layer.in_channels
+        if not (cheap and x.requires_grad) or (frozen := self.filter(x)) is None:
+            return None
+        kept = x.detach().to(frozen.weight.dtype)
+        version = kept._version
+
+        def again() -> Tensor:
+            if kept._version != version:  # plain autograd refuses this too
+                raise RuntimeError("The model changed a convolution's input in place after use.")
+            return frozen(kept)
+
+        return again
+
+    def filter(self, x: Tensor, norm: BatchNorm | None = None) -> Filter | None:
         """The frozen filter, with `norm`'s source statistics folded in. None if either learns."""
         layer = self.layer
         extra: tuple[Tensor | None, ...] = ()
@@ -79,86 +88,21 @@ class Conv:
         stamp = _stamp(layer.weight, layer.bias, *extra)
         if stamp is None or x.ndim != 4 or x.shape[1] != layer.in_channels or not x.numel():
             return None
-        if norm not in self.filters or self.filters[norm][0] != stamp:
-            weight, bias = layer.weight, layer.bias
-            if norm is not None:
-                assert norm.running_mean is not None and norm.running_var is not None
-                weight, bias = nn.utils.fuse_conv_bn_weights(
-                    weight, bias, norm.running_mean, norm.running_var, norm.eps, *extra[:2]
-                )
-            self.filters[norm] = stamp, Filter(layer, weight, bias, stamp[0])
-        return self.filters[norm][1]
-
-
-class Filter:
-    """A convolution's weights in the running dtype and oneDNN's own layout."""
-
-    def __init__(
-        self, layer: nn.Conv2d, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> None:
-        self.weight = weight.detach().to(dtype, memory_format=CHANNELS_LAST)
-        self.bias = None if bias is None else bias.detach().to(dtype)
-        self.geometry: tuple[Any, ...] = layer.padding, layer.stride, layer.dilation, layer.groups
-        self.onednn = _has_onednn(dtype)
-        self.packed: Tensor | None = None
-        self.pointwise = (
-            self.onednn
-            and dtype == torch.bfloat16
-            and (layer.kernel_size, *self.geometry) == ((1, 1), (0, 0), (1, 1), (1, 1), 1)
+        if norm in self.filters and self.filters[norm][0] == stamp:
+            return self.filters[norm][1]
+        weight, bias = layer.weight, layer.bias
+        if norm is not None:
+            assert norm.running_mean is not None and norm.running_var is not None
+            source = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *source)
+        frozen = Filter(
+            weight.detach().to(stamp[0], memory_format=torch.channels_last),
+            None if bias is None else bias.detach().to(stamp[0]),
+            Geometry(layer.padding, layer.stride, layer.dilation, layer.groups),
         )
-
-    def __call__(self, x: Tensor, shortcut: Tensor | None = None, relu: bool = False) -> Tensor:
-        """relu(conv(x) + shortcut), without gradient."""
-        padding, stride, dilation, groups = self.geometry
-        if self.onednn:
-            x = x.contiguous(memory_format=CHANNELS_LAST)
-            if self.bias is None and shortcut is None and not relu:
-                y = self._product(x, self.weight.flatten(1).T) if self.pointwise else None
-                if y is not None:
-                    return y
-            if self.packed is None:
-                self.packed = torch.ops.mkldnn._reorder_convolution_weight(
-                    self.weight, *self.geometry, x.shape
-                )
-            convolve = torch.ops.mkldnn._convolution_pointwise
-            operands = self.packed, self.bias, *self.geometry
-            if shortcut is None:
-                return convolve(x, *operands, "relu" if relu else "none", [], None)
-            if (shortcut.shape, shortcut.dtype) == (self._output_shape(x), x.dtype):
-                shortcut = shortcut.contiguous(memory_format=CHANNELS_LAST)
-                after = "relu" if relu else None
-                return convolve.binary(x, shortcut, *operands, "add", None, after, [], None)
-        y = F.conv2d(x, self.weight, self.bias, stride, padding, dilation, groups)
-        y = y if shortcut is None else y + shortcut
-        return y.relu_() if relu else y
-
-    def input_gradient(self, dy: Tensor, shape: torch.Size) -> Tensor:
-        padding, stride, dilation, groups = self.geometry
-        dy = dy.contiguous(memory_format=CHANNELS_LAST)
-        dx = self._product(dy, self.weight.flatten(1)) if self.pointwise else None
-        if dx is not None:
-            return dx
-        never_read = torch.empty(shape, dtype=dy.dtype, memory_format=CHANNELS_LAST)
-        return torch.ops.aten.convolution_backward(
-            *(dy, never_read, self.weight, None, stride, padding, dilation),
-            *(False, (0, 0), groups, (True, False, False)),
-        )[0]
-
-    @staticmethod
-    def _product(x: Tensor, matrix: Tensor) -> Tensor | None:
-        """A large 1×1 convolution as a matrix product, which can write into huge pages."""
-        shape = (len(x), matrix.shape[1], *x.shape[2:])
-        if torch.Size(shape).numel() * x.itemsize < HUGE_PAGES_FROM:
-            return None
-        y = empty_channels_last(shape, x.dtype)
-        pixels, out = (t.permute(0, 2, 3, 1).flatten(0, 2) for t in (x, y))
-        torch.mm(pixels, matrix, out=out)
-        return y
-
-    def _output_shape(self, x: Tensor) -> tuple[int, ...]:
-        sides = zip(x.shape[2:], self.weight.shape[2:], *self.geometry[:3], strict=True)
-        sizes = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, pad, step, gap in sides]
-        return len(x), len(self.weight), *sizes
+        if self.remembers:
+            self.filters[norm] = stamp, frozen
+        return frozen
 
 
 class _InputGradientOnly(torch.autograd.Function):
@@ -171,3 +115,48 @@ class _InputGradientOnly(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         return ctx.frozen.input_gradient(dy, ctx.shape), None
+
+
+class MaxPool:
+    """Stands in for a layer's `forward`. PyTorch's keeps its input and 64-bit positions."""
+
+    def __init__(self, layer: nn.MaxPool2d) -> None:
+        self.layer = layer
+
+    def __call__(self, input: Tensor) -> Tensor:
+        layer = self.layer
+        if not input.requires_grad or input.ndim != 4 or layer.return_indices:
+            return nn.MaxPool2d.forward(layer, input)
+        window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
+        return _PositionsOnly.apply(input, window)
+
+
+class _PositionsOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, window: tuple[Any, ...]) -> Tensor:
+        narrow = torch.int16 if x[0, 0].numel() <= 1 << 15 else torch.int32
+        pooled = (torch.ops.aten.max_pool2d_with_indices(some, *window) for some in x.split(POOLED))
+        ys, positions = zip(*((y, places.to(narrow)) for y, places in pooled), strict=True)
+        ctx.save_for_backward(*positions)
+        ctx.shape, ctx.window = x.shape, window
+        return torch.cat(ys)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        dx = empty_channels_last(ctx.shape, dy.dtype)  # also stands for x, whose values go unread
+        parts = dy.split(POOLED), dx.split(POOLED), ctx.saved_tensors
+        for gradient, out, places in zip(*parts, strict=True):
+            arguments = gradient, out, *ctx.window, places.long()
+            torch.ops.aten.max_pool2d_with_indices_backward(*arguments, grad_input=out)
+        return dx, None
+
+
+def lean_forward(layer: nn.Module) -> Conv | Linear | MaxPool | None:
+    """A stand-in for one of PyTorch's own layers. A subclass may do anything, so it gets none."""
+    if type(layer) is nn.Conv2d:
+        zero_padded = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+        return Conv(layer) if zero_padded else None
+    if type(layer) is nn.Linear:
+        return Linear(layer)
+    return MaxPool(layer) if type(layer) is nn.MaxPool2d else None

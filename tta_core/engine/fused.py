@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from tta_core.engine.allocator import empty_channels_last
+from tta_core.engine.arena import empty_channels_last
 
 SMALLEST = 1 << 17  # values; below this PyTorch's own operations are as quick
 ROW = 1024  # values; narrow layers put several pixels in a row, to fill the vector units
+BLOCKS = 48  # partial sums; divides evenly among 2, 3, 4, 6, 8, 12, 16 or 24 threads
 _one_at_a_time = threading.Lock()  # not all of Numba's thread pools take concurrent calls
 
 
@@ -38,7 +40,9 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Normalize(torch.autograd.Function):
-    """With `own`, mean and var are x's own moments and the gradient flows through them."""
+    """With `own`, the statistics are x's own and the gradient flows through them. With
+    `private`, nothing else can read x, so its gradient may overwrite it. With `remake`,
+    x is not kept but computed again."""
 
     @staticmethod
     def forward(
@@ -51,6 +55,8 @@ class Normalize(torch.autograd.Function):
         inverse_std: Tensor,
         own: bool,
         relu: bool,
+        private: bool,
+        remake: Callable[[], Tensor] | None,
     ) -> Tensor:
         rows, y = _Rows(x), empty_channels_last(x.shape, x.dtype)
         scale = weight * inverse_std
@@ -60,14 +66,16 @@ class Normalize(torch.autograd.Function):
         floor = 0.0 if relu else -math.inf
         _launch("forward", rows(x), *terms, rows(shortcut), floor, rows(y), signs)
         signs = signs if relu else np.full((1, rows.width), 255, np.uint8)
-        ctx.save_for_backward(x, mean, inverse_std, scale, torch.from_numpy(signs))
-        ctx.own = own
+        kept = None if remake else x
+        ctx.save_for_backward(kept, mean, inverse_std, scale, torch.from_numpy(signs))
+        ctx.own, ctx.private, ctx.remake = own, private, remake
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, mean, inverse_std, scale, signs = ctx.saved_tensors
+        x = ctx.remake() if x is None else x
         rows = _Rows(x)
         inputs = rows(dy), signs.numpy(), rows(x)
         d_bias, covariance = rows.sums("gradient_sums", *inputs, rows.tile(mean))
@@ -77,11 +85,12 @@ class Normalize(torch.autograd.Function):
             through_moments = scale * (-ctx.own / rows.count)
             slope = through_moments * d_weight * inverse_std
             terms = torch.stack([scale, slope, through_moments * d_bias - slope * mean])
-            dx = empty_channels_last(x.shape, x.dtype)
+            spent = ctx.private and not torch._C._autograd._get_current_graph_task_keep_graph()
+            dx = x.detach() if spent else empty_channels_last(x.shape, x.dtype)
             if ctx.needs_input_grad[3]:
                 d_shortcut = empty_channels_last(x.shape, x.dtype)
             _launch("backward", *inputs, rows.tile(terms), rows(dx), rows(d_shortcut))
-        return dx, d_weight, d_bias, d_shortcut, None, None, None, None
+        return dx, d_weight, d_bias, d_shortcut, *[None] * 6
 
 
 class _Rows:
@@ -102,11 +111,9 @@ class _Rows:
         return np.tile(per_channel.detach().numpy(), self.pixels)
 
     def sums(self, kernel: str, *arguments: np.ndarray) -> Tensor:
-        from tta_core.engine.kernels import BLOCK
-
-        sums = torch.zeros(-(-self.height // BLOCK), 2, self.width, dtype=torch.float32)
-        _launch(kernel, *arguments, sums.numpy())
-        return sums.sum(0).view(2, self.pixels, self.channels).sum(1)
+        sums = np.empty((min(BLOCKS, -(-self.height // 16)), 2, self.width), np.float32)
+        _launch(kernel, *arguments, sums)
+        return torch.from_numpy(sums.sum(0).reshape(2, self.pixels, self.channels).sum(1))
 
 
 def _launch(kernel: str, *arguments: Any) -> None:

@@ -34,7 +34,9 @@ class Chain(nn.Module):
             folded = conv.filter(x, layer)
             if folded is not None:
                 return folded(x.to(folded.weight.dtype), shortcut, self.relu)
-        return norm.normalize(conv(x) if conv else x, shortcut, self.relu)
+        if conv is None:
+            return norm.normalize(x, shortcut, self.relu)
+        return norm.normalize(conv(x), shortcut, self.relu, private=True, remake=conv.remake(x))
 
 
 class FusedBlock:

@@ -13,7 +13,6 @@ from numba import njit, prange, types
 from numba.extending import overload
 
 Array = np.ndarray
-BLOCK = 64
 kernel = njit(parallel=True, cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
 
 
@@ -48,12 +47,18 @@ def _stored(value: Any, like: Any) -> Any:
     return narrow if like.dtype == types.uint16 else keep
 
 
+@njit(inline="always")
+def _span(block: int, blocks: int, rows: int) -> tuple[Any, Any]:
+    return np.int64(block) * rows // blocks, (np.int64(block) + 1) * rows // blocks
+
+
 @kernel
 def centred_sums(x: Array, centre: Array, sums: Array) -> None:
     """Σ(x − centre) and Σ(x − centre)² of each block, into `sums` (blocks, 2, columns)."""
     for block in prange(len(sums)):
         first, second = sums[block, 0], sums[block, 1]
-        for r in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
+        first[:], second[:] = 0, 0
+        for r in range(*_span(block, len(sums), len(x))):
             row = x[r]
             for c in range(len(row)):
                 deviation = load(row[c]) - centre[c]
@@ -90,7 +95,8 @@ def gradient_sums(dy: Array, signs: Array, x: Array, mean: Array, sums: Array) -
     """Σg and Σg·(x − mean) of each block, where g is dy passed back through ReLU."""
     for block in prange(len(sums)):
         first, second = sums[block, 0], sums[block, 1]
-        for r in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
+        first[:], second[:] = 0, 0
+        for r in range(*_span(block, len(sums), len(x))):
             row, grad = x[r], dy[r]
             bits, bit = signs[min(r >> 3, len(signs) - 1)], np.uint8(1 << (r & 7))
             for c in range(len(row)):
@@ -102,17 +108,20 @@ def gradient_sums(dy: Array, signs: Array, x: Array, mean: Array, sums: Array) -
 
 @kernel
 def backward(dy: Array, signs: Array, x: Array, terms: Array, dx: Array, d_shortcut: Array) -> None:
-    """dx = a·g + b·x + d, with `terms` = (a, b, d). The shortcut's gradient is g."""
+    """dx = a·g + b·x + d, with `terms` = (a, b, d). The shortcut's gradient is g. dx may be x."""
     a, b, d = terms[0], terms[1], terms[2]
     for index in prange(len(x)):
         r: Any = np.int64(index)  # prange counts unsigned
         row, grad, out = x[r], dy[r], dx[r]
         bits = signs[min(r >> 3, len(signs) - 1)]
         bit = np.uint8(1 << (r & 7))
-        for c in range(len(row)):
+        if out.ctypes.data != row.ctypes.data:
+            for c in range(len(row)):
+                out[c] = row[c]
+        for c in range(len(row)):  # through one array: two that overlap would not vectorise
             g = load(grad[c])
             g = g if bits[c] & bit else np.float32(0)
-            out[c] = stored(a[c] * g + b[c] * load(row[c]) + d[c], out)
+            out[c] = stored(a[c] * g + b[c] * load(out[c]) + d[c], out)
         if len(d_shortcut):
             skip = d_shortcut[r]
             for c in range(len(row)):

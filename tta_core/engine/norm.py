@@ -71,7 +71,15 @@ class Norm:
             )
         return y
 
-    def normalize(self, x: Tensor, shortcut: Tensor | None = None, relu: bool = False) -> Tensor:
+    def normalize(
+        self,
+        x: Tensor,
+        shortcut: Tensor | None = None,
+        relu: bool = False,
+        private: bool = False,
+        remake: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """relu(norm(x) + shortcut). `private` and `remake` are those of `fused.Normalize`."""
         layer, seen = self.layer, Statistics(self.layer, x)
         # One value a channel has no variance.
         rule = "source" if seen.count == 1 else self.rule
@@ -85,7 +93,10 @@ class Norm:
             mean, var = given or fused.moments(x)
             bias = torch.zeros_like(mean) if layer.bias is None else layer.bias
             scaling = mean, (var + layer.eps).rsqrt(), own
-            return fused.Normalize.apply(x, layer.weight, bias, shortcut, *scaling, relu)
+            private = private and isinstance(rule, str)  # a rule may have kept it
+            return fused.Normalize.apply(
+                x, layer.weight, bias, shortcut, *scaling, relu, private, remake
+            )
 
         if given is None:
             y = F.batch_norm(x, None, None, layer.weight, layer.bias, True, eps=layer.eps)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tta_core.engine import frozen
+from tta_core.engine.arena import Arena
 from tta_core.engine.fusion import fuse_blocks
 from tta_core.engine.norm import Norm, Rule
 from tta_core.engine.precision import autocast, resolve_precision
@@ -40,6 +41,7 @@ class Runner(Network):
         self.fast, self.compile = fast, compile
         self.layout = torch.contiguous_format
         self.norms: list[Norm] = []
+        self._arena = Arena.shared()  # held, so that it lasts from step to step
         super().__init__(self._working_copy(), head)
 
     def prepare(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -147,12 +149,8 @@ class Runner(Network):
             self.layout = torch.channels_last
             example = example.contiguous(memory_format=self.layout)
         for layer in self.model.modules():
-            if "forward" in vars(layer):
-                continue
-            if lean and type(layer) is nn.Conv2d and frozen.Conv.suits(layer):
-                vars(layer)["forward"] = frozen.Conv(layer)
-            elif lean and type(layer) is nn.Linear:
-                vars(layer)["forward"] = frozen.Linear(layer)
+            if lean and (forward := frozen.lean_forward(layer)):
+                vars(layer).setdefault("forward", forward)
             elif type(layer) is nn.Conv2d:
                 layer.to(memory_format=self.layout)
         try:
@@ -162,6 +160,9 @@ class Runner(Network):
                 logits = logits_of(self.model(example.clone()))
         except Exception:  # such as .view() on a channels-last tensor; the plain model ran
             return False
+        for layer in self.model.modules():
+            if isinstance(layer.forward, frozen.Conv):
+                layer.forward.remembers = True
         if logits.is_meta:
             return True
         # Wide enough for rounding, including the TF32 of a GPU's convolutions.

@@ -44,7 +44,7 @@ _IMAGENET = Experiment(
 )
 EXPERIMENTS = {
     "cifar10-continual": _CIFAR,
-    "cifar10-continual-fp32": replace(_CIFAR, precision="fp32"),
+    "cifar10-continual-fp32": replace(_CIFAR, precision="fp32", seeds=1),
     "imagenet-continual": _IMAGENET,
     "imagenet-continual-fp32": replace(_IMAGENET, precision="fp32"),
 }

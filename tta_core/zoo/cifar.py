@@ -26,7 +26,7 @@ class PaddedShortcut(nn.Module):
         self.padding = (0, 0, 0, 0, new_channels // 2, new_channels // 2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.pad(x[:, :, ::2, ::2], self.padding)
+        return F.pad(F.avg_pool2d(x, 1, stride=2), self.padding)  # unlike a slice, keeps the layout
 
 
 class Block(nn.Module):
