@@ -165,9 +165,9 @@ if report.full_size():
 # a correlated batch the statistics describe the class as much as the corruption, and normalising
 # erases the very thing that we want to predict. Either way most of the gain is lost.
 #
-# `lame` is the mirror image. It assumes that similar images in a batch share a label, which does
-# harm on shuffled streams and fits the correlated one best. A result on one order says little
-# about the next.
+# `lame` leans the other way. It assumes that similar images in a batch share a label, which does
+# harm on shuffled streams. It does best on the correlated one, though it cannot mend features that
+# a corruption has ruined. A result on one order says little about the next.
 #
 # Notice too that the unadapted model's intervals have no width. A seed reshuffles the same images,
 # so these intervals measure the luck of the order, and not the luck of the test set.
