@@ -86,6 +86,8 @@ class Method:
 
     def generator(self) -> torch.Generator:
         """Random numbers for this batch: they depend on the seed and the batch's number alone."""
+        if self._settings["cuda_graph"]:
+            raise ValueError(f"{self.card.name} draws random numbers, which a graph would repeat.")
         if self._generator is None:
             seed = np.random.SeedSequence(self._clock.tolist()).generate_state(1)
             self._generator = torch.Generator().manual_seed(int(seed[0]))

@@ -46,11 +46,12 @@ def neither_reads_nor_moves_global_random_state(trial: Trial) -> None:
         return [torch.get_rng_state().tolist(), gpu, repr(np.random.get_state()), random.getstate()]
 
     on_gpu, outputs = trial.device.type == "cuda", []
+    seed_torch = torch.manual_seed if on_gpu else torch.default_generator.manual_seed
     callers_own = np.random.get_state(), random.getstate()
     with torch.random.fork_rng(devices=None if on_gpu else []):
         try:
             for seed in (1, 2):
-                for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+                for set_seed in (seed_torch, np.random.seed, random.seed):
                     set_seed(seed)
                 before = global_state()
                 outputs.append(run(trial.adapter(), trial.batches(3)))

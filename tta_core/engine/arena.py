@@ -75,7 +75,7 @@ def is_large(shape: tuple[int, ...], dtype: torch.dtype) -> bool:
 def empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An uninitialised (N, C, H, W) tensor."""
     if not is_large(shape, dtype):
-        return torch.empty(shape, dtype=dtype, memory_format=torch.channels_last)
+        return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
     block = torch.from_numpy(Arena.shared().take(math.prod(shape) * dtype.itemsize))
     # `.data` hides that it is a view, which autograd would not let a model change in place.
     return block.view(dtype).view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).data

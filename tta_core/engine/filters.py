@@ -20,26 +20,63 @@ class Geometry(NamedTuple):
 
 
 class Filter:
-    """Weights in the running dtype, packed once into oneDNN's own layout."""
+    """Weights in the running dtype, packed once into oneDNN's own layout.
+
+    In channels-last, oneDNN can crash on padding wider than the filter's reach, and gives wrong
+    values for some outputs that are one pixel wide. Those cases run channels-first.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
         self.weight, self.bias, self.geometry = weight, bias, geometry
-        self.onednn = _has_onednn(weight.dtype)
         self.packed: Tensor | None = None
         self.pointwise = weight.shape[2:] == (1, 1) and geometry == ((0, 0), (1, 1), (1, 1), 1)
+        self.reach = [
+            gap * (k - 1) for gap, k in zip(geometry.dilation, weight.shape[2:], strict=True)
+        ]
+        narrow = all(
+            2 * pad <= reach for pad, reach in zip(geometry.padding, self.reach, strict=True)
+        )
+        self.onednn = narrow and _has_onednn(weight.dtype)
 
     def __call__(self, x: Tensor, shortcut: Tensor | None = None, relu: bool = False) -> Tensor:
         """relu(conv(x) + shortcut), without gradient."""
-        shape = self._output_shape(x)
-        if not self.onednn or (
-            shortcut is not None and (shortcut.shape, shortcut.dtype) != (shape, x.dtype)
-        ):
-            padding, stride, dilation, groups = self.geometry
-            plain = F.conv2d(x, self.weight, self.bias, stride, padding, dilation, groups)
-            plain = plain if shortcut is None else plain + shortcut
-            return plain.relu_() if relu else plain
+        padding, stride, dilation, groups = self.geometry
+        sides = zip(x.shape[2:], padding, self.reach, stride, strict=True)
+        sizes = [(n + 2 * pad - reach - 1) // step + 1 for n, pad, reach, step in sides]
+        shape = (len(x), len(self.weight), *sizes)
+        fits = shortcut is None or (shortcut.shape, shortcut.dtype) == (shape, x.dtype)
+        if self.onednn and min(sizes) > 1 and fits:
+            return self._by_onednn(x.contiguous(memory_format=CHANNELS_LAST), shape, shortcut, relu)
+        y = F.conv2d(_channels_first(x), self._plain, self.bias, stride, padding, dilation, groups)
+        y = y.contiguous(memory_format=CHANNELS_LAST)
+        y = y if shortcut is None else y + shortcut
+        return y.relu_() if relu else y
 
-        x = x.contiguous(memory_format=CHANNELS_LAST)
+    def input_gradient(self, dy: Tensor, shape: torch.Size) -> Tensor:
+        padding, stride, dilation, groups = self.geometry
+        if self._mirrored is not None and stride == (1, 1):
+            return self._mirrored(dy)
+        if self._mirrored is not None:  # a 1×1 filter that skipped the other pixels
+            dx = empty_channels_last(shape, dy.dtype).zero_()
+            dx[:, :, :: stride[0], :: stride[1]] = self._mirrored(dy)
+            return dx
+        if self.onednn and min(dy.shape[2:]) > 1:
+            layout, weight, dy = (
+                CHANNELS_LAST,
+                self.weight,
+                dy.contiguous(memory_format=CHANNELS_LAST),
+            )
+        else:
+            layout, weight, dy = torch.contiguous_format, self._plain, _channels_first(dy)
+        never_read = torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=layout)
+        return torch.ops.aten.convolution_backward(
+            *(dy, never_read, weight, None, stride, padding, dilation),
+            *(False, (0, 0), groups, (True, False, False)),
+        )[0]
+
+    def _by_onednn(
+        self, x: Tensor, shape: tuple[int, ...], shortcut: Tensor | None, relu: bool
+    ) -> Tensor:
         y = empty_channels_last(shape, x.dtype) if is_large(shape, x.dtype) else None
         bare = self.bias is None and shortcut is None and not relu
         if y is not None and bare and self.pointwise and x.dtype == torch.bfloat16:
@@ -52,46 +89,33 @@ class Filter:
             weight = self.weight.contiguous()
             self.packed = onednn._reorder_convolution_weight(weight, *self.geometry, x.shape)
         operands = self.packed, self.bias, *self.geometry
-        add: tuple[Any, ...] = "add", None, "relu" if relu else None, [], None
-        if y is not None:  # oneDNN writes into memory of ours only by adding to it
-            y = y.zero_() if shortcut is None else y.copy_(shortcut)
-            return onednn._convolution_pointwise_.binary(y, x, *operands, *add)
-        if shortcut is None:
+        if y is None and shortcut is None:
             return onednn._convolution_pointwise(x, *operands, "relu" if relu else "none", [], None)
-        shortcut = shortcut.contiguous(memory_format=CHANNELS_LAST)
-        return onednn._convolution_pointwise.binary(x, shortcut, *operands, *add)
+        # oneDNN writes into memory of ours only by adding to it.
+        y = empty_channels_last(shape, x.dtype) if y is None else y
+        y = y.zero_() if shortcut is None else y.copy_(shortcut)
+        after = "relu" if relu else None
+        return onednn._convolution_pointwise_.binary(y, x, *operands, "add", None, after, [], None)
 
-    def input_gradient(self, dy: Tensor, shape: torch.Size) -> Tensor:
-        padding, stride, dilation, groups = self.geometry
-        if self._mirrored is not None and stride == (1, 1):
-            return self._mirrored(dy)
-        if self._mirrored is not None and self._mirrored.pointwise:  # it skipped the other pixels
-            dx = empty_channels_last(shape, dy.dtype).zero_()
-            dx[:, :, :: stride[0], :: stride[1]] = self._mirrored(dy)
-            return dx
-        dy = dy.contiguous(memory_format=CHANNELS_LAST)
-        never_read = torch.empty(shape, dtype=dy.dtype, memory_format=CHANNELS_LAST)
-        return torch.ops.aten.convolution_backward(
-            *(dy, never_read, self.weight, None, stride, padding, dilation),
-            *(False, (0, 0), groups, (True, False, False)),
-        )[0]
+    @cached_property
+    def _plain(self) -> Tensor:
+        return _channels_first(self.weight)
 
     @cached_property
     def _mirrored(self) -> "Filter | None":
         """At stride 1, the gradient is a convolution with the filter turned around."""
         padding, stride, dilation, groups = self.geometry
-        sides = zip(self.weight.shape[2:], dilation, padding, strict=True)
-        padding = tuple(gap * (size - 1) - pad for size, gap, pad in sides)
-        if groups != 1 or min(padding) < 0 or (stride != (1, 1) and self.weight[0, 0].numel() > 1):
+        same_size = [2 * pad for pad in padding] == self.reach
+        if not (same_size and groups == 1 and (stride == (1, 1) or not any(self.reach))):
             return None
         weight = self.weight.transpose(0, 1)
-        weight = weight.flip(2, 3) if weight[0, 0].numel() > 1 else weight
+        weight = weight.flip(2, 3) if any(self.reach) else weight
         return Filter(weight, None, Geometry(padding, (1, 1), dilation, 1))
 
-    def _output_shape(self, x: Tensor) -> torch.Size:
-        sides = zip(x.shape[2:], self.weight.shape[2:], *self.geometry[:3], strict=True)
-        sizes = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, pad, step, gap in sides]
-        return torch.Size([len(x), len(self.weight), *sizes])
+
+def _channels_first(x: Tensor) -> Tensor:
+    # contiguous() would keep the strides of a tensor that fits both layouts.
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:

@@ -98,12 +98,13 @@ class _Rows:
 
     def __init__(self, x: Tensor) -> None:
         self.dtype, self.channels = x.dtype, x.shape[1]
+        self.nothing = x.detach().new_empty(0)
         self.count = x.numel() // self.channels
         self.pixels = math.gcd(self.count, 1 << (max(ROW // self.channels, 1).bit_length() - 1))
         self.height, self.width = self.count // self.pixels, self.pixels * self.channels
 
     def __call__(self, x: Tensor | None) -> np.ndarray:
-        flat = torch.empty(0, dtype=self.dtype) if x is None else x.detach().permute(0, 2, 3, 1)
+        flat = self.nothing if x is None else x.detach().permute(0, 2, 3, 1)
         flat = flat.contiguous().view(-1, self.width)
         return (flat.view(torch.uint16) if self.dtype == torch.bfloat16 else flat).numpy()
 

@@ -46,7 +46,7 @@ class Runner(Network):
 
     def prepare(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """Inspect the model on two made-up inputs, and keep the fast path if it agrees there."""
-        example = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        example = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
         if not dtype.is_floating_point:
             example = torch.zeros_like(example, dtype=dtype)
         self.model, self.layout = self._working_copy(), torch.contiguous_format
