@@ -28,7 +28,7 @@ reproduce: $(SETUP)
 setup: $(SETUP)
 
 test: lint
-	TTA_SIZE=small $(KEEP_MEMORY) "$(PY)" -m pytest -q --nbval-lax tests notebooks/*.ipynb
+	TTA_SIZE=small $(KEEP_MEMORY) "$(PY)" -m pytest -q --nbval-lax --nbval-current-env tests notebooks/*.ipynb
 
 lint: $(SETUP)
 	"$(PY)" -m ruff check
