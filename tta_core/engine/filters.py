@@ -1,4 +1,4 @@
-"""A frozen convolution on the CPU, forwards and backwards, by the quickest route there is."""
+"""Frozen convolutions and matrix products on the CPU, forwards and backwards."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -111,6 +111,28 @@ class Filter:
         weight = self.weight.transpose(0, 1)
         weight = weight.flip(2, 3) if any(self.reach) else weight
         return Filter(weight, None, Geometry(padding, (1, 1), dilation, 1))
+
+
+class Matrix:
+    """A linear layer's weights. In float32, oneDNN is twice as fast as MKL on AMD processors."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def suits(self, x: Tensor) -> bool:
+        float32 = x.dtype == self.weight.dtype == torch.float32 and _has_onednn(x.dtype)
+        return float32 and x.shape[-1] == self.weight.shape[1] and is_large(x.shape, x.dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._product(x, self.weight, self.bias)
+
+    def input_gradient(self, dy: Tensor, shape: torch.Size) -> Tensor:
+        return self._product(dy, self.weight.T, None)
+
+    @staticmethod
+    def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        product = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        return product.data  # not a view, which a model could not change in place
 
 
 def _channels_first(x: Tensor) -> Tensor:

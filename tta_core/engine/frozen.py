@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from tta_core.engine.arena import empty_channels_last
-from tta_core.engine.filters import Filter, Geometry
+from tta_core.engine.filters import Filter, Geometry, Matrix
 from tta_core.network import BatchNorm
 
 POOLED = 4  # images at a time, so that their 64-bit positions stay in the cache
@@ -30,7 +30,7 @@ def _stamp(*tensors: Tensor | None) -> tuple[Any, ...] | None:
 
 
 class Linear:
-    """Stands in for a layer's `forward`. Autograd already keeps no input for a frozen product."""
+    """Stands in for a layer's `forward`."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self.layer = layer
@@ -42,9 +42,11 @@ class Linear:
         if stamp is None:
             return F.linear(input, weight, bias)
         if stamp != self.stamp:
-            self.stamp, self.weight = stamp, weight.to(stamp[0])
-            self.bias = None if bias is None else bias.to(stamp[0])
-        return F.linear(input, self.weight, self.bias)
+            self.stamp = stamp
+            self.matrix = Matrix(weight.to(stamp[0]), None if bias is None else bias.to(stamp[0]))
+        if self.matrix.suits(input):
+            return _InputGradientOnly.apply(input, self.matrix)
+        return F.linear(input, self.matrix.weight, self.matrix.bias)
 
 
 class Conv:
@@ -107,7 +109,7 @@ class Conv:
 
 class _InputGradientOnly(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, frozen: Filter) -> Tensor:
+    def forward(ctx: Any, x: Tensor, frozen: Filter | Matrix) -> Tensor:
         ctx.frozen, ctx.shape = frozen, x.shape
         return frozen(x)
 

@@ -151,6 +151,8 @@ class Runner(Network):
         for layer in self.model.modules():
             if lean and (forward := frozen.lean_forward(layer)):
                 vars(layer).setdefault("forward", forward)
+            elif isinstance(layer, nn.GroupNorm) and self.device.type == "cpu":
+                layer.register_forward_pre_hook(_channels_first_if_lowest)
             elif type(layer) is nn.Conv2d:
                 layer.to(memory_format=self.layout)
         try:
@@ -175,6 +177,14 @@ def _unwrapped(model: Any) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     return _unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
+
+
+def _channels_first_if_lowest(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+    """PyTorch 2.11 crashes in a channels-last GroupNorm whose input needs no gradient."""
+    learns = any(parameter.requires_grad for parameter in layer.parameters())
+    if learns and inputs and not inputs[0].requires_grad:
+        return inputs[0].clone(memory_format=torch.contiguous_format), *inputs[1:]
+    return None
 
 
 def _in_float32(forward: Any, x: Tensor) -> Tensor:

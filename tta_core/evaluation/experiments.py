@@ -46,6 +46,8 @@ EXPERIMENTS = {
     "cifar10-continual": _CIFAR,
     "cifar10-continual-fp32": replace(_CIFAR, precision="fp32", seeds=1),
     "imagenet-continual": _IMAGENET,
-    "imagenet-continual-fp32": replace(_IMAGENET, precision="fp32"),
+    "imagenet-continual-fp32": replace(
+        _IMAGENET, precision="fp32", methods=("source", "batch_norm", "tent")
+    ),
 }
 PROFILES = ("default", "paper")
