@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tta_core.card import Card
 from tta_core.method import Method
 from tta_core.methods import adapt, list_methods
+from tta_core.methods.wrappers import Episodic, PeriodicReset, SlidingWindow
 from tta_core.network import Network
 from tta_core.options import option
 from tta_core.state import State
@@ -26,8 +27,11 @@ _ON_FIRST_USE = {
 
 __all__ = [
     "Card",
+    "Episodic",
     "Method",
     "Network",
+    "PeriodicReset",
+    "SlidingWindow",
     "State",
     "adapt",
     "corrupt",

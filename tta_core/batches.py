@@ -34,13 +34,34 @@ def finite_rows(x: Tensor) -> Tensor:
     return x.sum(tuple(range(1, x.ndim))).isfinite()
 
 
-def images_in(batches: Batches, role: str) -> Iterator[Tensor]:
-    """The images of each batch, whether or not labels come with them."""
+def unpacked(batches: Batches, role: str) -> Iterator[tuple[Tensor, Any]]:
+    """The images of each batch, and its labels or None."""
     if isinstance(batches, Tensor):
         raise TypeError(f"{role} must be an iterable of batches. Try {role}=images.split(64).")
     for index, batch in enumerate(batches):
-        x = check_batch(batch[0] if isinstance(batch, tuple | list) else batch)
+        x, labels, *_ = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
+        check_batch(x)
         if not x.is_meta and not finite_rows(x).all():
             raise ValueError(f"Batch {index} of {role} holds NaN or Inf.")
         if len(x):
-            yield x
+            yield x, labels
+
+
+def check_labels(labels: Any, images: int, classes: int) -> Tensor:
+    if labels is None:
+        raise ValueError(
+            "This method needs the source images' classes. Pass source=batches of "
+            "(images, labels), or use one that needs no labels, such as 'eata'."
+        )
+    labels = torch.as_tensor(labels)
+    if labels.shape != (images,) or labels.is_floating_point():
+        raise ValueError(
+            f"Source labels must be {images} whole numbers, one an image, not {labels.dtype} of "
+            f"shape {tuple(labels.shape)}."
+        )
+    if labels.min() < 0 or labels.max() >= classes:
+        raise ValueError(
+            f"Source labels run from {int(labels.min())} to {int(labels.max())}, but the model's "
+            f"classes from 0 to {classes - 1}."
+        )
+    return labels.long()

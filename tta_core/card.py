@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["batch_norm", "norm", "features", "source"]
+Need = Literal["batch_norm", "norm", "features", "source", "labels", "images", "pixels"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +20,15 @@ class Card:
     """Iterative methods take gradient steps, and only they have the optimiser's options."""
     inference_data: Literal["online", "batch-wise", "sample-wise", "dynamic"] = "online"
     needs: tuple[Need, ...] = ()
+    """`tta_core.needs.MEANINGS` explains each."""
     verified: Literal["reference outputs", "equations", "reconstructed", "no"] = "no"
     filters: bool = False
     """Whether it learns from a chosen part of each batch."""
     static: bool = True
-    """Whether a step has fixed shapes and reads nothing back, so a CUDA graph can hold it."""
+    """Whether a step has fixed shapes, draws no random numbers and reads nothing back, so that a
+    CUDA graph can hold it."""
+    episodic: bool = False
+    """Whether it forgets each batch before the next."""
     no_export: str = ""
     """Why no plain model can predict as it does, if none can."""
     revision: int = 1

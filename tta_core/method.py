@@ -5,9 +5,10 @@ precision, bad inputs and speed are handled here and below, once.
 """
 
 import itertools
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -15,14 +16,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tta_core import saving
-from tta_core.batches import Batches, check_batch, check_dimensions, finite_rows, images_in
-from tta_core.card import Card
+from tta_core import needs, saving
+from tta_core.batches import (
+    Batches,
+    check_batch,
+    check_dimensions,
+    check_labels,
+    finite_rows,
+    unpacked,
+)
+from tta_core.card import Card, Need
 from tta_core.engine.flags import known_true
 from tta_core.engine.graphs import GraphedStep
 from tta_core.engine.precision import autocast
 from tta_core.engine.runner import Runner
-from tta_core.network import norm_affine
+from tta_core.network import Params
 from tta_core.options import Option, by_classes, check_options, declared_options, option, suggestion
 from tta_core.parts.optimizers import SGD, Adam, Weights
 from tta_core.state import State
@@ -40,6 +48,8 @@ class Method:
     lr: float | None = option(None, search=(1e-5, 1e-2))
     momentum: float = option(0.9, within=(0, 1))
     nesterov: bool = False
+    weight_decay: float = option(0.0)
+    params: Params | None = option(None, within=(-math.inf, math.inf))  # None: as in the paper
     steps: int = option(1, search=(1, 4), within=(1, 1000))
 
     # What a method writes.
@@ -51,8 +61,29 @@ class Method:
         """Adapt to a batch and return its logits."""
         raise NotImplementedError(f"{type(self).__name__} needs a step(self, x) method.")
 
-    def finish_export(self, plain: nn.Module) -> None:
+    def process(self, x: Tensor) -> Tensor:
+        """All the steps on one batch. Wrappers extend this."""
+        for _ in range(self.steps if self.card.update == "iterative" else 1):
+            logits = self.step(x).detach()
+        return logits
+
+    def predicting(self) -> AbstractContextManager[None]:
+        """Puts in place the weights to export, if they are not those that learn."""
+        return nullcontext()
+
+    def finish_export(self, plain: nn.Module, calibrate: Sequence[Tensor]) -> None:
         """Write into an exported model whatever is neither a learned weight nor a statistic."""
+
+    @property
+    def needs(self) -> set[Need]:
+        """The card's, less those that the options remove."""
+        other_params = self._given.get("params") not in (None, "norm")
+        return {need for need in self.card.needs if not (need == "norm" and other_params)}
+
+    @property
+    def no_export(self) -> str:
+        """The card's reason, unless the options remove it."""
+        return self.card.no_export
 
     # What a method calls.
 
@@ -60,15 +91,31 @@ class Method:
     def classes(self) -> int:
         return self.net.classes
 
-    def learn(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Make these parameters learn, with BatchNorm on each batch's own statistics."""
+    @property
+    def source(self) -> Iterator[Tensor]:
+        """The source images. This and `labelled_source` share one pass, during `setup`."""
+        return (x for x, _ in self._source)
+
+    @property
+    def labelled_source(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x, check_labels(y, len(x), self.classes).to(x.device)) for x, y in self._source)
+
+    def by_classes(self, given: float | None, defaults: Mapping[int, float]) -> float:
+        """An option's value, or else the default for this many classes."""
+        return by_classes(self.classes, defaults) if given is None else given
+
+    def learn(self, default: Iterable[nn.Parameter], own: Iterable[nn.Parameter] = ()) -> None:
+        """Make parameters learn, with BatchNorm on each batch's own statistics.
+
+        They are the model's `default` ones, unless `params` is set, and the method's `own`.
+        """
         self.net.normalize_with("batch")
-        self.weights = Weights(parameters, self.state)
+        chosen = default if self.params is None else self.net.parameters(self.params)
+        self.weights = Weights([*chosen, *own], self.state)
         self.optimizer = self.optimizer or ("adam" if self.classes <= 100 else "sgd")
-        if self.lr is None:
-            self.lr = by_classes(self.classes, {100: 1e-3, 1000: 2.5e-4})
+        self.lr = self.by_classes(self.lr, {100: 1e-3, 1000: 2.5e-4})
         theta = self.weights.theta
-        self._optimizer = (
+        self.stepper = (
             Adam(theta, self.state, self.lr)
             if self.optimizer == "adam"
             else SGD(theta, self.state, self.lr, self.momentum, self.nesterov)
@@ -80,9 +127,24 @@ class Method:
             self.update(self.weights.gradient(loss), when)
 
     def update(self, gradient: Tensor, when: Tensor | None = None) -> None:
-        """One optimiser step along a given gradient. One that overflowed is skipped."""
-        finite = gradient.norm().isfinite()
-        self._optimizer.step(gradient, finite if when is None else finite & when)
+        """One optimiser step along a gradient, which is used up. One that overflowed is skipped,
+        and with gradients switched off, a step only predicts."""
+        if torch.is_grad_enabled():
+            if self.weight_decay:
+                gradient.add_(self.weights.theta.detach(), alpha=self.weight_decay)
+            finite = gradient.sum().isfinite()
+            self.stepper.step(gradient, finite if when is None else finite & when)
+
+    def too_few(self, x: Tensor) -> bool:
+        """For a loss on a batch's spread: whether there is none. If so, the user is told."""
+        if len(x) == 1 and torch.is_grad_enabled():
+            warnings.warn(
+                f"{self.card.name} learns nothing from a batch of one. For one input at a time, "
+                f"use SlidingWindow({self.card.name!r}), or 'memo'.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return len(x) == 1
 
     def generator(self) -> torch.Generator:
         """Random numbers for this batch: they depend on the seed and the batch's number alone."""
@@ -104,6 +166,8 @@ class Method:
         seed: int = 0,
         precision: str = "fp32",
         head: str | None = None,
+        features: str | None = None,
+        stages: Sequence[str] | None = None,
         check: bool = True,
         fast: bool = True,
         compile: bool = False,
@@ -112,13 +176,14 @@ class Method:
     ) -> None:
         """See `adapt`."""
         self._given = self.check_options(options)
-        self._settings: dict[str, Any] = {"seed": seed, "head": head, "check": check}
+        names = {"head": head, "features": features, "stages": stages}
+        self._settings: dict[str, Any] = {"seed": seed, "check": check, **names}
         self._settings |= {"fast": fast, "compile": compile, "cuda_graph": cuda_graph}
         self._seed = Option(0, within=(0, 2**63 - 1), type=int).checked("seed", seed)
         self._input: tuple[tuple[int, ...], torch.dtype] | None = None
         vars(self).update(self._given)
         with torch.inference_mode(False):
-            self.net = Runner(model, precision, head, fast, compile)
+            self.net = Runner(model, precision, fast, compile, **names)
         self.precision = self.net.precision
         self._check_needs(has_source=source is not None or state is not None)
         if state is not None:
@@ -146,7 +211,7 @@ class Method:
                     stacklevel=2,
                 )
                 if finite.any():
-                    logits[finite] = self._advance(x[finite], self._steps)
+                    logits[finite] = self._advance(x[finite], self._eagerly)
             return logits
 
     @property
@@ -181,19 +246,21 @@ class Method:
         Methods that normalise with batch statistics need `calibrate`: batches of test images
         on which to fix them.
         """
-        if self.card.no_export:
-            raise ValueError(f"{self.card.name} cannot be exported: {self.card.no_export}.")
+        if self.no_export:
+            raise ValueError(f"{self.card.name} cannot be exported: {self.no_export}.")
         with self._own_modes():
-            batches = None if calibrate is None else self._start_on(calibrate, "calibrate")
+            given = () if calibrate is None else self._start_on(calibrate, "calibrate")
+            batches = [x for x, _ in given]
             if self._input is None and self._differs_from_the_start():
                 raise ValueError(
                     f"{self.card.name} has seen no batch yet. Call it on one, or call "
                     "export(calibrate=batches)."
                 )
-            plain = self.net.export(batches)
-            if self._input is not None:
-                with torch.no_grad():
-                    self.finish_export(plain)
+            if self._input is None:
+                return self.net.export(batches)
+            with torch.no_grad(), self.predicting():
+                plain = self.net.export(batches)
+                self.finish_export(plain, batches)
         return plain
 
     @classmethod
@@ -216,10 +283,15 @@ class Method:
     def __reduce__(self) -> tuple[Any, ...]:
         # Copying attribute by attribute would cut the parameters loose from θ.
         arguments: dict[str, Any] = self._given | self._settings | {"precision": self.precision}
-        return partial(type(self), state=self.state_dict(), **arguments), (self.net.original,)
+        return partial(self._maker(), state=self.state_dict(), **arguments), (self.net.original,)
 
-    def __init_subclass__(cls) -> None:
-        if "card" in vars(cls):
+    @classmethod
+    def _maker(cls) -> Callable[..., "Method"]:
+        """What pickle calls to make one."""
+        return cls
+
+    def __init_subclass__(cls, register: bool = True) -> None:
+        if register and "card" in vars(cls):
             name = cls.card.name
             if name in REGISTRY and REGISTRY[name].__module__ != cls.__module__:
                 raise ValueError(f"{REGISTRY[name].__module__} already has a method {name!r}.")
@@ -228,22 +300,7 @@ class Method:
     # The machinery.
 
     def _check_needs(self, has_source: bool) -> None:
-        name, needs = self.card.name, self.card.needs
-        if "batch_norm" in needs and not self.net.batch_norms:
-            raise ValueError(
-                f"{name} needs BatchNorm layers, and the model has none. Use 'tent', which also "
-                "adapts GroupNorm and LayerNorm, or 't3a', which needs no norm layer."
-            )
-        if "norm" in needs and not norm_affine(self.net):
-            raise ValueError(
-                f"{name} needs norm layers with a scale or shift to learn (BatchNorm, GroupNorm, "
-                "LayerNorm), and the model has none. Use 't3a' or 'lame'."
-            )
-        if "source" in needs and not has_source:
-            raise ValueError(
-                f"{name} needs clean images from the model's own domain. Pass source=batches, "
-                "or use a method that needs none, such as 'eta'."
-            )
+        needs.check_model(self.card.name, self.needs, self.net, has_source)
         can_capture = self.card.static and self.net.device.type == "cuda"
         if self._settings["cuda_graph"] and not can_capture:
             raise ValueError("cuda_graph needs a model on a GPU and a method with a static step.")
@@ -258,39 +315,42 @@ class Method:
         with torch.inference_mode(False), torch.enable_grad(), autocast(self.net.device, False):
             yield
 
-    def _start_on(self, batches: Batches, role: str) -> Iterator[Tensor]:
-        """The batches' images on the device. If need be, start on the shape of the first."""
-        images = map(self.net.place, images_in(batches, role))
-        first = next(images, None)
+    def _start_on(self, batches: Batches, role: str) -> Iterator[tuple[Tensor, Any]]:
+        """The batches, with images on the device. If need be, start on the shape of the first."""
+        placed = ((self.net.place(x), labels) for x, labels in unpacked(batches, role))
+        first = next(placed, None)
         if first is None:
             raise ValueError(f"{role} holds no images. If it is a generator, it may be used up.")
-        batches = itertools.chain([first], images)
+        whole, x = itertools.chain([first], placed), first[0]
         if self._input is None:
-            self._start(tuple(first.shape[1:]), first.dtype, batches if role == "source" else ())
-        return batches
+            self._start(tuple(x.shape[1:]), x.dtype, whole if role == "source" else ())
+        return whole
 
     def _start(
         self,
         shape: tuple[int, ...],
         dtype: torch.dtype,
-        source: Iterable[Tensor] = (),
+        source: Iterable[tuple[Tensor, Any]] = (),
         saved: Mapping[str, Tensor] | None = None,
     ) -> None:
         """Inspect the model and run `setup`. After a failure, the next call starts afresh."""
+        needs.check_shape(self.card.name, self.needs, shape)
         self.net.prepare(shape, dtype)
         self.state = State(torch.empty(0, dtype=self.net.dtype, device=self.net.device), saved)
         self._clock = self.state.clock("seed_and_batches", torch.tensor([self._seed, 0]))
         self._generator = None
         self._graph: GraphedStep | None = None
-        self.source = source  # one pass, during `setup`
+        self._source = source
         self.setup()
-        self.source = ()
+        self._source = ()
         self.state.begin()
         if saved is not None:
             self.state.load(saved)
         self._input = shape, dtype
 
     def _advance(self, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        if self._settings["check"]:
+            needs.check_values(self.card.name, self.needs, x)
         self._generator = None
         logits = run(x)
         self._clock[1] += 1
@@ -298,15 +358,12 @@ class Method:
 
     def _whole_batch(self, x: Tensor) -> Tensor:
         if self._settings["cuda_graph"] and self._graph is None:
-            self._graph = GraphedStep(self._steps, self.state, x)
-        return (self._graph or self._steps)(x)
+            self._graph = GraphedStep(self._eagerly, self.state, x)
+        return (self._graph or self._eagerly)(x)
 
-    def _steps(self, x: Tensor) -> Tensor:
-        iterative = self.card.update == "iterative"
-        with torch.set_grad_enabled(iterative):
-            for _ in range(self.steps if iterative else 1):
-                logits = self.step(x).detach()
-        return logits
+    def _eagerly(self, x: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self.card.update == "iterative"):
+            return self.process(x)
 
 
 def get_method(method: str | type[Method]) -> type[Method]:

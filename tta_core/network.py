@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,19 +16,32 @@ from tta_core.task import check_classifier, logits_of
 
 NORM_LAYERS = (BatchNorm, InstanceNorm, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 Head = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+# "norm", "all", "encoder" (all but the head), "head", a layer's name, a stage's index, or several
+Params = str | int | list[str | int] | tuple[str | int, ...]
 
 
 class Network:
     """A model and its parts. `classes` and `head` are known once `inspect` has run it."""
 
     classes: int
+    input_shape: tuple[int, ...]  # of one of the first inputs
+    input_dtype: torch.dtype
     impossible: Tensor  # the classes that the model masks with −inf
 
-    def __init__(self, model: nn.Module, head: str | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        head: str | None = None,
+        features: str | None = None,
+        stages: Sequence[str] | None = None,
+    ) -> None:
+        """The names of layers stand in for those that would be found."""
         self.model = model
-        self.head_name = head
+        self.head_name = None if head is None else self.full_name(head)
+        self.features_name = None if features is None else self.full_name(features)
+        self.stage_names = None if stages is None else list(map(self.full_name, _listed(stages)))
         self.head_gives_logits = False
-        if head is not None and not isinstance(dict(model.named_modules()).get(head), Head):
+        if head is not None and not isinstance(self.layer(head), Head):
             raise ValueError(f"head={head!r} is not a linear or convolutional layer of the model.")
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -48,6 +61,7 @@ class Network:
             logits = logits_of(self.model(example.clone()))
         check_classifier(logits, len(example))
         self.classes = logits.shape[1]
+        self.input_shape, self.input_dtype = tuple(example.shape[1:]), example.dtype
         self.impossible = logits.isneginf().all(0)
         for layer, output in reversed(calls):
             if len(layer.weight) == self.classes and self.head_name in (None, names[layer]):
@@ -76,10 +90,72 @@ class Network:
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """One pass. Features are the head's input, averaged over positions: (images, width)."""
         seen: list[Tensor] = []
-        with watching([self.head], lambda layer, inputs, output: seen.append(inputs[0])):
+        named = self.features_name is not None
+        layer = self.layer(self.features_name) if self.features_name is not None else self.head
+
+        def note(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+            seen.append(output.clone() if named else inputs[0])  # the next layer may work in place
+
+        with watching([layer], note):
             logits = self(x)
-        features = seen[-1].movedim(-1, 1) if isinstance(self.head, nn.Linear) else seen[-1]
+        if not seen:
+            raise ValueError(f"features={self.features_name!r} names a layer that did not run.")
+        features = seen[-1]
+        width_last = features.ndim == 3 if named else isinstance(layer, nn.Linear)
+        features = features.movedim(-1, 1) if width_last else features
         return features.to(logits.dtype).reshape(*features.shape[:2], -1).mean(2), logits
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        like = next(self.model.parameters())
+        with torch.no_grad():
+            x = like.new_zeros(2, *self.input_shape, dtype=self.input_dtype)
+            return self.features_and_logits(x)[0].shape[1]
+
+    def layer(self, name: str) -> nn.Module:
+        return self.model.get_submodule(self.full_name(name))
+
+    def full_name(self, name: str) -> str:
+        """A module's dotted name, from the end of it: "layer1" finds "network.layer1"."""
+        names = [known for known, _ in self.model.named_modules(remove_duplicate=False) if known]
+        found = [known for known in names if f".{known}".endswith(f".{name}")]
+        outermost = [one for one in found if one.count(".") == min(f.count(".") for f in found)]
+        if len(outermost) > 1:
+            raise ValueError(f"{name!r} could mean {outermost[0]!r} or {outermost[1]!r}.")
+        if not outermost:
+            some = sorted(names, key=lambda known: known.count("."))[:12]
+            raise ValueError(f"The model has no layer {name!r}. Its outermost: {', '.join(some)}.")
+        return outermost[0]
+
+    def head_of(self, plain: nn.Module) -> nn.Module:
+        """The head of an exported model, for a method that changes the logits through it."""
+        if not self.head_gives_logits:
+            raise ValueError(
+                f"This method would have to change the last layer, {self.head_name}, but the model "
+                "computes more after it, so an exported copy would predict differently."
+            )
+        return plain.get_submodule(str(self.head_name))
+
+    def parameters(self, choice: Params) -> list[nn.Parameter]:
+        """Those that `params=` selects, in the model's order."""
+        chosen = {p for part in _listed(choice) for p in self._parameters_of(part)}
+        if not chosen:
+            raise ValueError(f"params={choice!r} selects no parameter of the model.")
+        return [p for p in self.model.parameters() if p in chosen]
+
+    def _parameters_of(self, part: str | int) -> Iterable[nn.Parameter]:
+        if isinstance(part, int):
+            if not -len(self.stages) <= part < len(self.stages):
+                raise ValueError(f"params names stage {part}; the model has {len(self.stages)}.")
+            return self.stages[part].parameters()
+        if part == "norm":
+            return norm_affine(self)
+        if part == "all":
+            return self.model.parameters()
+        if part == "encoder":
+            return set(self.model.parameters()) - set(self.head.parameters())
+        return (self.head if part == "head" else self.layer(part)).parameters()
 
     @property
     def norm_layers(self) -> list[nn.Module]:
@@ -92,13 +168,26 @@ class Network:
     @property
     def stages(self) -> list[nn.Module]:
         """The parts of the trunk: a ResNet's stages, or a transformer's blocks."""
+        if self.stage_names is not None:
+            return [self.layer(name) for name in self.stage_names]
+        kinds = NORM_LAYERS if self.norm_layers else Head
+        head = None if self.head_name is None else self.head
+
+        def size(part: nn.Module) -> int:
+            return sum(isinstance(m, kinds) and m is not head for m in part.modules())
+
         trunk = self.model
-        while True:
-            parts = [m for m in trunk.children() if _norm_layers(m) not in ([], [m])]
-            largest = max(parts, key=lambda m: len(_norm_layers(m)), default=None)
-            if largest is None or len(_norm_layers(largest)) < 0.75 * len(_norm_layers(trunk)):
+        while parts := [m for m in trunk.children() if size(m) and not isinstance(m, kinds)]:
+            largest = max(parts, key=size)
+            if size(largest) < 0.75 * size(trunk):
                 return parts
             trunk = largest
+        # A flat list of layers: a stage runs from one convolution or linear layer to the next.
+        runs = [nn.Sequential()]
+        for layer in trunk.children():
+            runs += [nn.Sequential()] * isinstance(layer, Head)
+            runs[-1].append(layer)
+        return [run for run in runs if size(run)]
 
     @property
     def lower_norm_layers(self) -> list[nn.Module]:
@@ -106,7 +195,8 @@ class Network:
         layers, stages = self.norm_layers, self.stages
         if len(stages) < 4:
             return layers
-        return layers[: layers.index(_norm_layers(stages[-(len(stages) // 4)])[0])]
+        top = [layer for stage in stages[-(len(stages) // 4) :] for layer in _norm_layers(stage)]
+        return layers[: layers.index(top[0])] if top else layers
 
 
 def norm_affine(layers: Network | Iterable[nn.Module]) -> list[nn.Parameter]:
@@ -146,3 +236,7 @@ def watching(modules: Iterable[nn.Module], hook: Callable[..., None]) -> Iterato
 
 def _norm_layers(module: nn.Module) -> list[nn.Module]:
     return [m for m in module.modules() if isinstance(m, NORM_LAYERS)]
+
+
+def _listed(choice: Any) -> list[Any]:
+    return list(choice) if isinstance(choice, list | tuple) else [choice]

@@ -10,7 +10,8 @@ reset or save.
 Tensors are only ever updated in place: a captured CUDA graph would not notice a replacement.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -35,18 +36,27 @@ class State:
 
     def fixed(self, name: str, measure: Callable[[], Tensor]) -> Tensor:
         """Measure a value on the source data, unless a saved state already holds it."""
-        if self._saved is None:
-            return self._register("fixed", name, measure().detach())
-        if f"fixed.{name}" not in self._saved:
-            raise ValueError(f"The saved state lacks fixed.{name}.")
-        value = self._saved[f"fixed.{name}"].to(self._like.device, copy=True)
-        return self._register("fixed", name, value)
+        return self.all_fixed([name], lambda: [measure()])[0]
 
-    def zeros(self, name: str, *shape: int) -> Tensor:
-        return self.adapted(name, self._like.new_zeros(shape))
+    def all_fixed(
+        self, names: Sequence[str], measure: Callable[[], Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """As `fixed`, for several values that one pass measures."""
+        if self._saved is None:
+            values = [value.detach().contiguous() for value in measure()]
+        elif lacking := [name for name in names if f"fixed.{name}" not in self._saved]:
+            raise ValueError(f"The saved state lacks fixed.{lacking[0]}.")
+        else:
+            values = [self._saved[f"fixed.{n}"].to(self._like.device, copy=True) for n in names]
+        return [self._register("fixed", *pair) for pair in zip(names, values, strict=True)]
+
+    def zeros(
+        self, name: str, *shape: int, dtype: torch.dtype | None = None, kind: Kind = "adapted"
+    ) -> Tensor:
+        return self._register(kind, name, self._like.new_zeros(shape, dtype=dtype))
 
     def running_mean(self, *shape: int, momentum: float, name: str = "mean") -> "RunningMean":
-        started = self.adapted(f"{name}.started", self._like.new_zeros((), dtype=torch.bool))
+        started = self.zeros(f"{name}.started", dtype=torch.bool)
         return RunningMean(self.zeros(name, *shape), started, momentum)
 
     def begin(self) -> None:
@@ -75,11 +85,22 @@ class State:
         for name, tensor in tensors.items():
             tensor.copy_(snapshot[name])
 
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Whatever is learned inside is forgotten on leaving."""
+        before = self.snapshot("adapted")
+        try:
+            yield
+        finally:
+            self.load(before, "adapted")
+
     def restore(self, when: Tensor | None = None) -> None:
         """Forget what was learned, if the flag `when` is set. The clock runs on."""
         for name, tensor in self._of("adapted").items():
             initial = self._initial[name]
-            tensor.copy_(initial if when is None else torch.where(when, initial, tensor))
+            tensor.copy_(
+                initial if when is None else torch.where(when.to(tensor.device), initial, tensor)
+            )
 
     def reset(self) -> None:
         self.load(self._initial, "adapted", "clock")

@@ -38,7 +38,16 @@ def test_normalize_matches_batch_norm_add_relu(shape, dtype, own, relu, with_sho
         mean, var = fused.moments(x)
     skip = shortcut if with_shortcut else None
     y = fused.Normalize.apply(
-        x, weight, bias, skip, mean, (var + 1e-5).rsqrt(), own, relu, False, None
+        x,
+        weight,
+        bias,
+        skip,
+        mean,
+        (var + 1e-5).rsqrt(),
+        (1.0, mean) if own else None,
+        relu,
+        False,
+        None,
     )
 
     tolerance = 1e-4 if dtype == torch.float32 else 1e-2
@@ -61,7 +70,7 @@ def test_rounding_and_nan_are_pytorchs(dtype):
     x = channels_last((2, 8, 9, 9), dtype, torch.Generator().manual_seed(0)).detach()
     x[0, 0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     zeros, ones = torch.zeros(8), torch.ones(8)
-    y = fused.Normalize.apply(x, 1.5 * ones, zeros, None, zeros, ones, False, True, False, None)
+    y = fused.Normalize.apply(x, 1.5 * ones, zeros, None, zeros, ones, None, True, False, None)
     torch.testing.assert_close(y, (x * 1.5).relu(), rtol=0, atol=0, equal_nan=True)
 
 

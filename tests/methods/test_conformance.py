@@ -16,22 +16,34 @@ from tta_core.network import norm_affine
 from tta_core.parts.losses import entropy
 
 
+def few_views(name):
+    return {"views": 2} if "views" in get_method(name).declared_options() else {}
+
+
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", list_methods())
 def test_method_conforms(name, check):
-    CHECKS[check](Trial(get_method(name)))
+    CHECKS[check](Trial(get_method(name), options=few_views(name)))
 
 
-@pytest.mark.parametrize("name", ["source", "alpha_bn", "eata", "sar"])
+@pytest.mark.parametrize("name", ["source", "alpha_bn", "eata", "sar", "rotta", "iabn", "rmt"])
 def test_the_fused_kernels_conform_too(name, fuse_everything):
     check_method(name)
 
 
 def test_exemptions_are_pinned():
     table = cards().set_index("name")
-    assert set(table.index[table.no_export != ""]) == {"lame"}
-    assert set(table.index[~table.static]) == set()
-    assert set(table.index[table.filters]) == {"eata", "eta", "pseudo_label", "sar"}
+    assert set(table.index[table.no_export != ""]) == {
+        *("adanpc", "cotta", "iabn", "lame", "memo", "note", "rmt", "ttaug")
+    }
+    assert set(table.index[~table.static]) == {
+        *("adacontrast", "adanpc", "cmf", "cotta", "deyo", "dua", "gtta", "memo", "note"),
+        *("petta", "rmt", "roid", "rotta", "santa", "ttaug"),
+    }
+    assert set(table.index[table.episodic]) == {"iabn", "memo", "ttaug"}
+    assert set(table.index[table.filters]) == {
+        *("deyo", "eata", "eta", "pseudo_label", "rdumb", "sar")
+    }
 
 
 def test_a_users_method_with_randomness_and_memory_conforms():
@@ -117,6 +129,10 @@ class StepsOnAnEmptySet(ETA):
         super().descend(loss)
 
 
+class Remembers(Tent, register=False):
+    card = replace(Tent.card, name="remembers", episodic=True)
+
+
 class KeepsHalfState(Tent):
     def setup(self):
         super().setup()
@@ -140,6 +156,7 @@ class KeepsHalfState(Tent):
         (StepsOnAnEmptySet, {}, "an_empty_reliable_set_takes_no_step"),
         (ETA, {"redundancy": 0.05}, "filters_keep_some_samples_but_not_all"),
         (get_method("sar"), {"recovery_threshold": 0.2}, "learns_and_does_not_reset_in_a_loop"),
+        (Remembers, {}, "an_episodic_method_keeps_nothing"),
         (KeepsHalfState, {}, "runs_in_bfloat16"),
     ],
     ids=lambda value: getattr(value, "__name__", None),

@@ -12,9 +12,7 @@ from tta_core import adapt, list_methods
 from tta_core.method import get_method
 
 TRACES = Path(__file__).parents[1] / "traces"
-CASES = [
-    c for c in json.loads((TRACES / "cases.json").read_text()) if c["method"] in list_methods()
-]
+CASES = [c for c in json.loads((TRACES / "cases.json").read_text()) if c["method"] != "tda"]
 
 
 def network(kind):

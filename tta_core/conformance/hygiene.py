@@ -86,11 +86,12 @@ def a_saved_state_continues_exactly(trial: Trial) -> None:
 @check
 def export_predicts_the_same(trial: Trial) -> None:
     model = trial.model()
-    # With several steps a batch, the weights that predict exist neither before nor after it.
-    tta = trial.adapter(model, steps=1) if "steps" in trial.options else trial.adapter(model)
-    *batches, x = trial.batches(6)
+    tta, (*batches, x) = trial.adapter(model), trial.batches(6)
     run(tta, batches)
-    if trial.card.no_export:
+    if hasattr(tta, "stepper"):
+        # With several steps a batch, the weights that predict exist neither before nor after it.
+        tta.stepper.lr = 0.0
+    if tta.no_export:
         try:
             tta.export(calibrate=[x])
         except ValueError:

@@ -69,6 +69,11 @@ def batches(count: int, size: int = 32, kind: str = "BatchNorm2d", seed: int = 1
     return list((0.7 * colours + 0.3 * bands).view_as(noise))
 
 
+def source(kind: str = "BatchNorm2d", classes: int = 10) -> list[tuple[Tensor, Tensor]]:
+    """Two batches, labelled with each class in turn."""
+    return [(x, torch.arange(len(x)) % classes) for x in batches(2, kind=kind, seed=2)]
+
+
 def classifier(kind: str = "BatchNorm2d", classes: int = 10) -> Tiny:
     return copy.deepcopy(_classifier(kind, classes))
 

@@ -15,19 +15,22 @@ from tta_core.method import REGISTRY
 def serves_every_norm_layer_and_batch_size(trial: Trial) -> None:
     for kind in KINDS:
         lacks = {"batch_norm": "BatchNorm" not in kind, "norm": kind == "no norm layer"}
+        lacks |= dict.fromkeys(["images", "pixels"], len(KINDS[kind][1]) != 3)
         if any(lacks.get(need) for need in trial.card.needs):
             _require_helpful_refusal(trial, kind)
             continue
         first, second, third = trial.batches(3, kind=kind)
         for batches in ([first, second, third[:5], third[5:6]], first[:3].split(1)):
-            logits = run(trial.adapter(kind=kind), batches)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* from a batch of one.*SlidingWindow")
+                logits = run(trial.adapter(kind=kind), batches)
             require(logits.shape == (sum(map(len, batches)), 10), f"wrong shape with {kind}")
             require(logits.isfinite().all(), f"the logits are not finite with {kind}")
 
 
 def _require_helpful_refusal(trial: Trial, kind: str) -> None:
     try:
-        trial.adapter(kind=kind)
+        run(trial.adapter(kind=kind), trial.batches(1, kind=kind))
     except ValueError as error:
         require(any(repr(name) in str(error) for name in REGISTRY), "it names no alternative")
     else:
@@ -82,7 +85,8 @@ def filters_keep_some_samples_but_not_all(trial: Trial) -> None:
 
 @check
 def learns_and_does_not_reset_in_a_loop(trial: Trial) -> None:
-    for classes in (2, 10, 1000) if trial.card.update == "iterative" else ():
+    learns = trial.card.update == "iterative" and not trial.card.episodic
+    for classes in (2, 10, 1000) if learns else ():
         for sharpness in (1, 4):  # a very confident model must not look like a collapsed one
             model = trial.model(classes=classes)
             model.get_parameter("head.weight").data *= sharpness
@@ -91,6 +95,14 @@ def learns_and_does_not_reset_in_a_loop(trial: Trial) -> None:
                 tta(x)
                 at_source += tta.weights.theta.equal(tta.weights.source)
             require(at_source <= 2, f"at {classes} classes, {at_source} of 10 steps end at θ₀")
+
+
+@check
+def an_episodic_method_keeps_nothing(trial: Trial) -> None:
+    if trial.card.episodic:
+        one, other, x = trial.batches(3)
+        outputs = [run(trial.adapter(), [earlier, x])[len(x) :] for earlier in (one, other)]
+        require(trial.same(*outputs), "an earlier batch changes a later prediction")
 
 
 @check

@@ -46,7 +46,9 @@ class Trial:
     ) -> Method:
         model = self.model(kind) if model is None else model
         if "source" in self.card.needs:
-            settings.setdefault("source", models.batches(2, kind=kind, seed=2))
+            settings.setdefault(
+                "source", models.source(kind, len(model.get_parameter("head.weight")))
+            )
         return self.method(model, **(self.options | settings))
 
     def same(self, ours: Tensor, theirs: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Frozen convolutions and matrix products on the CPU, forwards and backwards."""
+"""Convolutions and matrix products on the CPU, forwards and backwards."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -53,26 +53,34 @@ class Filter:
         return y.relu_() if relu else y
 
     def input_gradient(self, dy: Tensor, shape: torch.Size) -> Tensor:
-        padding, stride, dilation, groups = self.geometry
+        stride = self.geometry.stride
         if self._mirrored is not None and stride == (1, 1):
             return self._mirrored(dy)
         if self._mirrored is not None:  # a 1×1 filter that skipped the other pixels
             dx = empty_channels_last(shape, dy.dtype).zero_()
             dx[:, :, :: stride[0], :: stride[1]] = self._mirrored(dy)
             return dx
-        if self.onednn and min(dy.shape[2:]) > 1:
-            layout, weight, dy = (
-                CHANNELS_LAST,
-                self.weight,
-                dy.contiguous(memory_format=CHANNELS_LAST),
-            )
+        never_read = torch.empty(
+            shape, dtype=dy.dtype, device="cpu", memory_format=self._layout(dy)
+        )
+        return self._backward(dy, never_read, (True, False, False))[0]
+
+    def own_gradients(self, dy: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Those of the weight and of the bias."""
+        return self._backward(dy, x, (False, True, self.bias is not None))[1:]
+
+    def _layout(self, dy: Tensor) -> torch.memory_format:
+        return CHANNELS_LAST if self.onednn and min(dy.shape[2:]) > 1 else torch.contiguous_format
+
+    def _backward(self, dy: Tensor, x: Tensor, wanted: tuple[bool, bool, bool]) -> Any:
+        padding, stride, dilation, groups = self.geometry
+        if self._layout(dy) == CHANNELS_LAST:
+            operands = *(t.contiguous(memory_format=CHANNELS_LAST) for t in (dy, x)), self.weight
         else:
-            layout, weight, dy = torch.contiguous_format, self._plain, _channels_first(dy)
-        never_read = torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=layout)
+            operands = _channels_first(dy), _channels_first(x), self._plain
         return torch.ops.aten.convolution_backward(
-            *(dy, never_read, weight, None, stride, padding, dilation),
-            *(False, (0, 0), groups, (True, False, False)),
-        )[0]
+            *operands, [len(self.weight)], stride, padding, dilation, False, (0, 0), groups, wanted
+        )
 
     def _by_onednn(
         self, x: Tensor, shape: tuple[int, ...], shortcut: Tensor | None, relu: bool

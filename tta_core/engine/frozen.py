@@ -1,4 +1,4 @@
-"""CPU layers that do not learn: weights are cast once, and little is kept for the backward pass."""
+"""Lean CPU layers: frozen weights are cast once, and little is kept for the backward pass."""
 
 from collections.abc import Callable
 from typing import Any
@@ -61,7 +61,9 @@ class Conv:
         frozen = self.filter(input)
         if frozen is None:
             return nn.Conv2d.forward(self.layer, input)
-        x = input.to(frozen.weight.dtype)
+        x, weight, bias = input.to(frozen.weight.dtype), self.layer.weight, self.layer.bias
+        if torch.is_grad_enabled() and _stamp(weight, bias) is None:
+            return _AllGradients.apply(x, weight, bias, frozen)
         return _InputGradientOnly.apply(x, frozen) if x.requires_grad else frozen(x)
 
     def remake(self, x: Tensor) -> Callable[[], Tensor] | None:
@@ -82,27 +84,30 @@ class Conv:
         return again
 
     def filter(self, x: Tensor, norm: BatchNorm | None = None) -> Filter | None:
-        """The frozen filter, with `norm`'s source statistics folded in. None if either learns."""
+        """The filter as it now is, with `norm`'s source statistics folded in if no gradient has
+        to reach either. Weights that learn change unseen, so their filter is not remembered."""
         layer = self.layer
         extra: tuple[Tensor | None, ...] = ()
         if norm is not None:
             extra = norm.weight, norm.bias, norm.running_mean, norm.running_var
         stamp = _stamp(layer.weight, layer.bias, *extra)
-        if stamp is None or x.ndim != 4 or x.shape[1] != layer.in_channels or not x.numel():
+        if x.ndim != 4 or x.shape[1] != layer.in_channels or not x.numel():
+            return None
+        if stamp is None and norm is not None and torch.is_grad_enabled():
             return None
         if norm in self.filters and self.filters[norm][0] == stamp:
             return self.filters[norm][1]
-        weight, bias = layer.weight, layer.bias
+        weight, bias, dtype = layer.weight, layer.bias, _running_dtype(layer.weight)
         if norm is not None:
             assert norm.running_mean is not None and norm.running_var is not None
             source = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
             weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *source)
         frozen = Filter(
-            weight.detach().to(stamp[0], memory_format=torch.channels_last),
-            None if bias is None else bias.detach().to(stamp[0]),
+            weight.detach().to(dtype, memory_format=torch.channels_last),
+            None if bias is None else bias.detach().to(dtype),
             Geometry(layer.padding, layer.stride, layer.dilation, layer.groups),
         )
-        if self.remembers:
+        if self.remembers and stamp is not None:
             self.filters[norm] = stamp, frozen
         return frozen
 
@@ -117,6 +122,21 @@ class _InputGradientOnly(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         return ctx.frozen.input_gradient(dy, ctx.shape), None
+
+
+class _AllGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, now: Filter) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.filter = now
+        return now(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        dx = ctx.filter.input_gradient(dy, x.shape) if ctx.needs_input_grad[0] else None
+        return dx, *ctx.filter.own_gradients(dy, x), None
 
 
 class MaxPool:

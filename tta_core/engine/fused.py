@@ -29,9 +29,9 @@ def suits(x: Tensor, shortcut: Tensor | None = None) -> bool:
     )
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, per_image: bool = False) -> tuple[Tensor, Tensor]:
     """Each channel's mean and biased variance, without gradient."""
-    rows = _Rows(x)
+    rows = _Rows(x, per_image)
     # Sums around a value near the mean do not cancel.
     pixels = x.detach().permute(0, 2, 3, 1).flatten(0, 2)
     centre = pixels[:: len(pixels) // 16 | 1].float().mean(0)
@@ -39,10 +39,19 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return centre + first, (second - first * first).clamp_(min=0)
 
 
+def median(x: Tensor) -> Tensor:
+    """Each channel's lower middle value, exactly."""
+    bits = torch.uint16 if x.dtype == torch.bfloat16 else torch.uint32
+    pixels = x.detach().permute(0, 2, 3, 1).flatten(0, 2).view(bits)
+    found = torch.empty(x.shape[1], dtype=bits, device="cpu")
+    _launch("median", pixels.numpy(), found.numpy())
+    return found.view(x.dtype).float()
+
+
 class Normalize(torch.autograd.Function):
-    """With `own`, the statistics are x's own and the gradient flows through them. With
-    `private`, nothing else can read x, so its gradient may overwrite it. With `remake`,
-    x is not kept but computed again."""
+    """`through` is the share of the statistics that came from x, and x's mean: the gradient flows
+    through that share. With `private`, nothing else can read x, so its gradient may overwrite it.
+    With `remake`, x is not kept but computed again. Statistics for each image have no backward."""
 
     @staticmethod
     def forward(
@@ -53,22 +62,22 @@ class Normalize(torch.autograd.Function):
         shortcut: Tensor | None,
         mean: Tensor,
         inverse_std: Tensor,
-        own: bool,
+        through: tuple[float, Tensor] | None,
         relu: bool,
         private: bool,
         remake: Callable[[], Tensor] | None,
     ) -> Tensor:
-        rows, y = _Rows(x), empty_channels_last(x.shape, x.dtype)
+        rows, y = _Rows(x, per_image=mean.ndim == 2), empty_channels_last(x.shape, x.dtype)
         scale = weight * inverse_std
         needs_signs = relu and any(ctx.needs_input_grad)
         signs = np.zeros(((rows.height + 7) // 8 * needs_signs, rows.width), np.uint8)
-        terms = rows.tile(torch.stack([scale, bias - mean * scale]))
+        terms = rows.tile(torch.stack([scale, bias - mean * scale]).view(2, -1, rows.channels))
         floor = 0.0 if relu else -math.inf
         _launch("forward", rows(x), *terms, rows(shortcut), floor, rows(y), signs)
         signs = signs if relu else np.full((1, rows.width), 255, np.uint8)
         kept = None if remake else x
-        ctx.save_for_backward(kept, mean, inverse_std, scale, torch.from_numpy(signs))
-        ctx.own, ctx.private, ctx.remake = own, private, remake
+        ctx.save_for_backward(kept, mean.clone(), inverse_std, scale, torch.from_numpy(signs))
+        ctx.through, ctx.private, ctx.remake = through, private, remake
         return y
 
     @staticmethod
@@ -82,9 +91,10 @@ class Normalize(torch.autograd.Function):
         d_weight = covariance * inverse_std
         dx = d_shortcut = None
         if ctx.needs_input_grad[0] or ctx.needs_input_grad[3]:
-            through_moments = scale * (-ctx.own / rows.count)
+            share, batch_mean = ctx.through or (0.0, mean)
+            through_moments = scale * (-share / rows.count)
             slope = through_moments * d_weight * inverse_std
-            terms = torch.stack([scale, slope, through_moments * d_bias - slope * mean])
+            terms = torch.stack([scale, slope, through_moments * d_bias - slope * batch_mean])
             spent = ctx.private and not torch._C._autograd._get_current_graph_task_keep_graph()
             dx = x.detach() if spent else empty_channels_last(x.shape, x.dtype)
             if ctx.needs_input_grad[3]:
@@ -96,12 +106,14 @@ class Normalize(torch.autograd.Function):
 class _Rows:
     """Views tensors shaped like x as the matrices that the kernels take."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, per_image: bool = False) -> None:
         self.dtype, self.channels = x.dtype, x.shape[1]
+        self.images = len(x) if per_image else None
         self.nothing = x.detach().new_empty(0)
-        self.count = x.numel() // self.channels
+        self.count = (x[0] if per_image else x).numel() // self.channels  # values in a statistic
         self.pixels = math.gcd(self.count, 1 << (max(ROW // self.channels, 1).bit_length() - 1))
-        self.height, self.width = self.count // self.pixels, self.pixels * self.channels
+        self.width = self.pixels * self.channels
+        self.height = x.numel() // self.width
 
     def __call__(self, x: Tensor | None) -> np.ndarray:
         flat = self.nothing if x is None else x.detach().permute(0, 2, 3, 1)
@@ -112,8 +124,11 @@ class _Rows:
         return np.tile(per_channel.detach().numpy(), self.pixels)
 
     def sums(self, kernel: str, *arguments: np.ndarray) -> Tensor:
-        sums = np.empty((min(BLOCKS, -(-self.height // 16)), 2, self.width), np.float32)
+        blocks = self.images or min(BLOCKS, -(-self.height // 16))
+        sums = np.empty((blocks, 2, self.width), np.float32)
         _launch(kernel, *arguments, sums)
+        if self.images:
+            return torch.from_numpy(sums).view(blocks, 2, -1, self.channels).sum(2).transpose(0, 1)
         return torch.from_numpy(sums.sum(0).reshape(2, self.pixels, self.channels).sum(1))
 
 

@@ -17,7 +17,7 @@ class GraphedStep:
     def __init__(self, step: Callable[[Tensor], Tensor], state: State, example: Tensor) -> None:
         self.step, self.input = step, example.clone()
         self.graph = torch.cuda.CUDAGraph()
-        before = state.snapshot("adapted")
+        before = state.snapshot("adapted", "clock")
         try:
             with torch.cuda.device(example.device):
                 side = torch.cuda.Stream()
@@ -29,7 +29,7 @@ class GraphedStep:
                 with torch.cuda.graph(self.graph, stream=side):
                     self.output = step(self.input)
         finally:
-            state.load(before, "adapted")  # the warm-up steps must not count
+            state.load(before, "adapted", "clock")  # the warm-up steps must not count
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape != self.input.shape:

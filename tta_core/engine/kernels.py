@@ -68,13 +68,14 @@ def centred_sums(x: Array, centre: Array, sums: Array) -> None:
 
 @kernel
 def forward(
-    x: Array, scale: Array, shift: Array, shortcut: Array, floor: float, y: Array, signs: Array
+    x: Array, scales: Array, shifts: Array, shortcut: Array, floor: float, y: Array, signs: Array
 ) -> None:
-    """y = max(x · scale + shift + shortcut, floor)."""
+    """y = max(x · scale + shift + shortcut, floor), with one row of scales or one an image."""
     low = np.float32(floor)
     for block in prange((len(x) + 7) // 8):
         for r in range(block * 8, min(len(x), block * 8 + 8)):
-            row, out = x[r], y[r]
+            row, out, image = x[r], y[r], np.int64(r) * len(scales) // len(x)
+            scale, shift = scales[image], shifts[image]
             if len(shortcut):
                 skip = shortcut[r]
                 for c in range(len(row)):
@@ -127,3 +128,34 @@ def backward(dy: Array, signs: Array, x: Array, terms: Array, dx: Array, d_short
             for c in range(len(row)):
                 value = grad[c]
                 skip[c] = value if bits[c] & bit else skip.dtype.type(0)
+
+
+@kernel
+def median(x: Array, found: Array) -> None:
+    """The bits of each column's lower median, a byte at a time from the top, by counting.
+
+    x holds the bits of floats. With the sign flipped, and the rest too in a negative number,
+    they sort as the floats do.
+    """
+    size = 8 * x.itemsize
+    sign, ones = np.int64(1) << (size - 1), (np.int64(1) << size) - 1
+    for block in prange((x.shape[1] + 7) // 8):
+        first = np.int64(block) * 8
+        columns = min(8, x.shape[1] - first)
+        prefix, rank = np.zeros(8, np.int64), np.full(8, (len(x) - 1) // 2)
+        for shift in range(size - 8, -1, -8):
+            counts = np.zeros((8, 256), np.int32)
+            for r in range(len(x)):
+                row = x[r, first:]
+                for c in range(columns):
+                    value = np.int64(row[c])
+                    key = (value ^ (ones if value & sign else sign)) >> shift
+                    counts[c, np.uint8(key)] += (key >> 8) == prefix[c]
+            for c in range(columns):
+                byte = 0
+                while rank[c] >= counts[c, byte]:
+                    rank[c] -= counts[c, byte]
+                    byte += 1
+                prefix[c] = prefix[c] << 8 | byte
+        for c in range(columns):
+            found[first + c] = prefix[c] ^ (sign if prefix[c] & sign else ones)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from tta_core.network import BatchNorm
 Moments = tuple[Tensor, Tensor]
 
 
+class Blend(NamedTuple):
+    """Moments of which `share` came from the batch. The gradient flows through that share."""
+
+    mean: Tensor
+    var: Tensor
+    share: float
+
+
 class Statistics:
     """What a rule may choose from when a batch `x` reaches a layer. Vectors are per channel."""
 
@@ -24,17 +32,36 @@ class Statistics:
 
     @cached_property
     def batch(self) -> Moments:
-        """Mean and biased variance."""
-        if fused.suits(self.x) and not self.x.requires_grad:
-            return fused.moments(self.x)
-        x = self.x.to(torch.promote_types(self.x.dtype, torch.float32))
-        var, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
-        return mean, var
+        """Mean and biased variance, with their gradient."""
+        return _moments(self.x, per_image=False)
+
+    @cached_property
+    def measured(self) -> Moments:
+        """The same without gradient, which is quicker."""
+        return _moments(self.x.detach(), per_image=False)
 
     @property
     def unbiased(self) -> Moments:
-        mean, var = self.batch
+        """Mean and unbiased variance, without gradient."""
+        mean, var = self.measured
         return mean, var * (self.count / (self.count - 1))
+
+    @cached_property
+    def each_image(self) -> Moments:
+        """Mean and biased variance over positions, (images, channels), with their gradient."""
+        return _moments(self.x, per_image=True)
+
+    @property
+    def median(self) -> Tensor:
+        """The lower of the middle values, without gradient."""
+        if fused.suits(self.x):
+            return fused.median(self.x)
+        return _widened(self.x.detach()).transpose(0, 1).flatten(1).median(1).values
+
+    def blend(self, other: Moments, share: float) -> Blend:
+        """(1 − share) · other + share · batch, for the mean and the biased variance alike."""
+        (mean, var), (batch_mean, batch_var) = other, self.measured
+        return Blend(mean.lerp(batch_mean, share), var.lerp(batch_var, share), share)
 
     @property
     def source(self) -> Moments:
@@ -43,7 +70,20 @@ class Statistics:
         return self.batch if mean is None or var is None else (mean, var)
 
 
-Rule = Literal["source", "batch"] | Callable[[Statistics], Moments]
+def _moments(x: Tensor, per_image: bool) -> Moments:
+    if fused.suits(x) and not x.requires_grad:
+        return fused.moments(x, per_image)
+    values = _widened(x).reshape(*x.shape[:2], -1)
+    var, mean = torch.var_mean(values, 2 if per_image else (0, 2), correction=0)
+    return mean, var
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# A function gives a vector for the mean and one for the variance, or a row of each an image.
+Rule = Literal["source", "batch"] | Callable[[Statistics], Moments | Blend]
 
 
 class Norm:
@@ -83,40 +123,50 @@ class Norm:
         layer, seen = self.layer, Statistics(self.layer, x)
         # One value a channel has no variance.
         rule = "source" if seen.count == 1 else self.rule
-        own = rule == "batch" or layer.running_mean is None
-        if self.used is not None:
-            self.used.append((seen.count, *self.moments(rule, seen)))
-        given = None if own else self.moments(rule, seen)
-        constant = given is None or not (given[0].requires_grad or given[1].requires_grad)
+        own = rule == "batch" or (rule == "source" and layer.running_mean is None)
+        fusible = self.fuse and layer.affine and fused.suits(x, shortcut)
+        if own and not fusible and self.used is None:
+            y = F.batch_norm(x, None, None, layer.weight, layer.bias, True, eps=layer.eps)
+            return _finish(y, shortcut, relu)
 
-        if self.fuse and constant and layer.affine and fused.suits(x, shortcut):
-            mean, var = given or fused.moments(x)
-            bias = torch.zeros_like(mean) if layer.bias is None else layer.bias
-            scaling = mean, (var + layer.eps).rsqrt(), own
+        chosen = (
+            Blend(*seen.measured, 1.0) if own else rule(seen) if callable(rule) else seen.source
+        )
+        mean, var, share = chosen if isinstance(chosen, Blend) else (*chosen, 0.0)
+        if self.used is not None:
+            self.used.append((seen.count, mean, var))
+        constant, shared = not (mean.requires_grad or var.requires_grad), mean.ndim == 1
+
+        if fusible and constant and (shared or not torch.is_grad_enabled()):
+            bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+            through = (share, seen.measured[0]) if share else None
+            scaling = mean, (var + layer.eps).rsqrt(), through
             private = private and isinstance(rule, str)  # a rule may have kept it
             return fused.Normalize.apply(
                 x, layer.weight, bias, shortcut, *scaling, relu, private, remake
             )
-
-        if given is None:
-            y = F.batch_norm(x, None, None, layer.weight, layer.bias, True, eps=layer.eps)
-        elif constant:
+        if share and x.requires_grad:  # adds zero, and the batch's share of the gradient
+            changes = [share * (moment - moment.detach()) for moment in seen.batch]
+            y = self._differentiably(x, mean + changes[0], var + changes[1])
+        elif constant and shared:
+            # Copies, since running statistics may move before the backward pass reads them.
+            given = (mean.clone(), var.clone()) if torch.is_grad_enabled() else (mean, var)
             y = F.batch_norm(x, *given, layer.weight, layer.bias, eps=layer.eps)
         else:
-            y = self._differentiably(x, *given)
-        y = y if shortcut is None else y + shortcut
-        return y.relu_() if relu else y
-
-    @staticmethod
-    def moments(rule: Rule, seen: Statistics) -> Moments:
-        return getattr(seen, rule) if isinstance(rule, str) else rule(seen)
+            y = self._differentiably(x, mean, var)
+        return _finish(y, shortcut, relu)
 
     def _differentiably(self, x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
         """F.batch_norm passes no gradient to statistics that it is given."""
-        layer, shape = self.layer, (-1, *[1] * (x.ndim - 2))
+        layer, shape = self.layer, (-1, x.shape[1], *[1] * (x.ndim - 2))
         scale = (var + layer.eps).rsqrt() * (1 if layer.weight is None else layer.weight)
         shift = (0 if layer.bias is None else layer.bias) - mean * scale
         return torch.addcmul(shift.view(shape), x, scale.view(shape)).to(x.dtype)
+
+
+def _finish(y: Tensor, shortcut: Tensor | None, relu: bool) -> Tensor:
+    y = y if shortcut is None else y + shortcut
+    return y.relu_() if relu else y
 
 
 class _Redirect(TorchFunctionMode):

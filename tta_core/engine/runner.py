@@ -1,6 +1,7 @@
 """`self.net`: a private copy of the model, run as fast as is safe."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from tta_core.engine.arena import Arena
 from tta_core.engine.fusion import fuse_blocks
 from tta_core.engine.norm import Norm, Rule
 from tta_core.engine.precision import autocast, resolve_precision
-from tta_core.network import Network, private_copy, weights_hash
+from tta_core.network import BatchNorm, Network, private_copy, weights_hash
 from tta_core.task import logits_of
 
 
@@ -24,9 +25,9 @@ class Runner(Network):
         self,
         model: nn.Module,
         precision: str = "fp32",
-        head: str | None = None,
         fast: bool = True,
         compile: bool = False,
+        **names: Any,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -42,7 +43,7 @@ class Runner(Network):
         self.layout = torch.contiguous_format
         self.norms: list[Norm] = []
         self._arena = Arena.shared()  # held, so that it lasts from step to step
-        super().__init__(self._working_copy(), head)
+        super().__init__(self._working_copy(), **names)
 
     def prepare(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """Inspect the model on two made-up inputs, and keep the fast path if it agrees there."""
@@ -79,6 +80,16 @@ class Runner(Network):
         for norm in self.norms:
             norm.rule = rule
 
+    @contextmanager
+    def normalizing(self, rule: Rule) -> Iterator[None]:
+        """Another rule, for the passes inside."""
+        before = self.norms[0].rule if self.norms else rule
+        self.normalize_with(rule)
+        try:
+            yield
+        finally:
+            self.normalize_with(before)
+
     @cached_property
     def weights_hash(self) -> bytes:
         return weights_hash(self.original)
@@ -90,7 +101,13 @@ class Runner(Network):
         with torch.no_grad():
             for name, parameter in learned.items():
                 plain.get_parameter(name).copy_(parameter)
-            for name, value in self._calibrated(calibrate).items():
+            running = {  # a method may have moved them
+                f"{name}.{moment}".lstrip("."): value
+                for name, layer in self.model.named_modules()
+                for moment, value in layer.named_buffers(recurse=False)
+                if isinstance(layer, BatchNorm)
+            }
+            for name, value in (running | self._calibrated(calibrate)).items():
                 plain.get_buffer(name).copy_(value)
         return plain
 

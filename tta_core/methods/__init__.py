@@ -26,7 +26,7 @@ def adapt(model: nn.Module, method: str | type[Method], **options: Any) -> Metho
     - `state`: a `state_dict()` to continue from; it stands in for `source`.
     - `seed`: of the method's random numbers. The global generators are never used.
     - `precision`: "fp32" (the default), "bf16", or "auto" for bf16 where the hardware has it.
-    - `head`: the name of the classifier's last layer, should the one found be wrong.
+    - `head`, `features`, `stages`: layers by name, should those that are found be wrong.
     - `check=False`: skip the test for NaN and Inf, the one point where a step waits for a GPU.
     - `fast=False`: run the model's own layers in their own memory layout.
     - `compile`, `cuda_graph`: use `torch.compile`; replay whole steps as a CUDA graph.

@@ -1,14 +1,35 @@
 """Losses, as pure functions of logits of shape (units, classes)."""
 
+import math
+
 import torch
 from torch import Tensor
 
 
+def log_probs(logits: Tensor) -> Tensor:
+    """ln p, kept finite: a class masked with −inf would give 0 · ∞."""
+    return logits.log_softmax(-1).clamp(min=torch.finfo(logits.dtype).min)
+
+
 def entropy(logits: Tensor) -> Tensor:
     """H = −Σ p ln p of each row, in nats."""
-    # A class masked with −inf would give 0 · ∞.
-    log_probs = logits.log_softmax(-1).clamp(min=torch.finfo(logits.dtype).min)
-    return -(log_probs.exp() * log_probs).sum(-1)
+    log_p = log_probs(logits)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def marginal_entropy(logits: Tensor) -> Tensor:
+    """The entropy of the rows' mean prediction."""
+    return entropy(log_probs(logits).logsumexp(0) - math.log(len(logits)))
+
+
+def cross_entropy(weighting: Tensor, scored: Tensor) -> Tensor:
+    """X(a, b) = −Σ a ln b of each row, for the predictions a and b of two sets of logits."""
+    return -(weighting.softmax(-1) * log_probs(scored)).sum(-1)
+
+
+def symmetric_cross_entropy(one: Tensor, other: Tensor) -> Tensor:
+    """SCE(a, b) = ½ X(a, b) + ½ X(b, a)."""
+    return (cross_entropy(one, other) + cross_entropy(other, one)) / 2
 
 
 def masked_mean(values: Tensor, keep: Tensor) -> Tensor:

@@ -29,10 +29,14 @@ class Weights:
         return [piece.view(p.shape) for piece, p in zip(pieces, self.parameters, strict=True)]
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """∂loss/∂θ."""
-        inputs = [self.theta, *self.parameters]
-        direct, *pieces = torch.autograd.grad(loss, inputs, materialize_grads=True)
-        return torch.cat([piece.flatten() for piece in pieces]).add_(direct)
+        """∂loss/∂θ. With gradients switched off, zero."""
+        total = torch.zeros_like(self.source)
+        if torch.is_grad_enabled():
+            inputs = [self.theta, *self.parameters]
+            found = torch.autograd.grad(loss, inputs, allow_unused=True)
+            pairs = zip([total, *self.split(total)], found, strict=True)
+            torch._foreach_add_(*zip(*((a, b) for a, b in pairs if b is not None), strict=True))
+        return total
 
     @contextmanager
     def at(self, theta: Tensor) -> Iterator[None]:
@@ -79,7 +83,9 @@ class SGD:
         self.velocity = state.zeros("sgd.velocity", len(theta))
 
     def step(self, gradient: Tensor, when: Tensor) -> None:
-        velocity = gradient.add(self.velocity, alpha=self.momentum)
-        direction = gradient.add(velocity, alpha=self.momentum) if self.nesterov else velocity
-        self.velocity.copy_(torch.where(when, velocity, self.velocity))
-        self.theta.sub_(torch.where(when, direction, 0), alpha=self.lr)
+        """In place, `gradient` included: with all weights learning, a temporary is large."""
+        on, velocity = when.to(gradient.dtype), self.velocity
+        gradient.masked_fill_(~when, 0)
+        velocity.mul_(on * self.momentum + (1 - on)).add_(gradient)
+        direction = gradient.add_(velocity, alpha=self.momentum) if self.nesterov else velocity
+        self.theta.addcmul_(direction, on, value=-self.lr)

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -33,6 +35,8 @@ class T3A(Method):
     def setup(self) -> None:
         head = self.net.head
         rows = head.weight.flatten(1)
+        if self.net.features_name is not None:
+            raise ValueError("t3a works on the last layer's input. Give head=, not features=.")
         self.supports_per_class = self.capacity = self.supports_per_class or round(
             by_classes(self.classes, {10: 100, 1000: 20})
         )
@@ -62,11 +66,6 @@ class T3A(Method):
         self.entropies[labels, slot] = torch.where(wins[:, 0], h, torch.inf)
         self.templates[labels] = F.normalize(self.supports[labels].sum(1))
 
-    def finish_export(self, plain: nn.Module) -> None:
-        if not self.net.head_gives_logits:
-            raise ValueError(
-                f"t3a replaces the last layer, {self.net.head_name}, but this model computes more "
-                "after it, so an exported copy would predict differently."
-            )
-        for name, parameter in plain.get_submodule(str(self.net.head_name)).named_parameters():
+    def finish_export(self, plain: nn.Module, calibrate: Sequence[Tensor]) -> None:
+        for name, parameter in self.net.head_of(plain).named_parameters():
             parameter[:] = self.templates.view_as(parameter) if name == "weight" else 0

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from tta_core.method import Card, Method
 from tta_core.network import norm_affine
-from tta_core.options import by_classes, option
+from tta_core.options import option
 from tta_core.parts.losses import entropy, masked_mean
 
 
@@ -37,8 +37,7 @@ class ETA(Method):
     def setup(self) -> None:
         self.learn(norm_affine(self.net))
         self.mean_probs = self.state.running_mean(self.classes, momentum=0.9, name="mean_probs")
-        if self.redundancy is None:
-            self.redundancy = by_classes(self.classes, {2: 0.8, 10: 0.4, 100: 0.1, 1000: 0.05})
+        self.redundancy = self.by_classes(self.redundancy, {2: 0.8, 10: 0.4, 100: 0.1, 1000: 0.05})
 
     def step(self, x: Tensor) -> Tensor:
         logits = self.net(x)
@@ -69,8 +68,7 @@ class EATA(ETA):
     def setup(self) -> None:
         super().setup()
         self.fisher = self.state.fixed("fisher", self.fisher_information)
-        if self.fisher_weight is None:
-            self.fisher_weight = by_classes(self.classes, {100: 1, 1000: 2000})
+        self.fisher_weight = self.by_classes(self.fisher_weight, {100: 1, 1000: 2000})
 
     def fisher_information(self) -> Tensor:
         total, batches = torch.zeros_like(self.weights.source), 0

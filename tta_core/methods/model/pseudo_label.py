@@ -2,7 +2,7 @@ from torch import Tensor
 
 from tta_core.method import Card, Method
 from tta_core.network import norm_affine
-from tta_core.options import by_classes, option
+from tta_core.options import option
 from tta_core.parts.losses import masked_mean
 
 
@@ -27,8 +27,7 @@ class PseudoLabel(Method):
 
     def setup(self) -> None:
         self.learn(norm_affine(self.net))
-        if self.threshold is None:
-            self.threshold = by_classes(self.classes, {10: 0.9, 1000: 0.75})
+        self.threshold = self.by_classes(self.threshold, {10: 0.9, 1000: 0.75})
 
     def step(self, x: Tensor) -> Tensor:
         logits = self.net(x)

@@ -1,0 +1,83 @@
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tta_core.method import Card, Method
+from tta_core.network import watching
+from tta_core.options import option
+
+
+class ActMAD(Method):
+    """Match the source's activation statistics at every layer and position (Mirza et al., 2023).
+
+    For each norm layer's output, take the mean and the unbiased variance across the batch at every
+    channel and position. The loss is half the sum, over layers, of their mean absolute differences
+    from the source's. All weights learn, and BatchNorm keeps its source statistics.
+
+    Departure: each batch is predicted once, before its step. The authors' code scores the whole
+    test set after every step and reports the best, which uses the test labels.
+    """
+
+    card = Card(
+        name="actmad",
+        title="ActMAD",
+        ref=222,
+        leaf="feature alignment",
+        needs=("norm", "source"),
+        verified="equations",
+    )
+    optimizer: Literal["adam", "sgd"] | None = "sgd"
+    nesterov: bool = True
+    weight_decay: float = option(5e-4)
+
+    def setup(self) -> None:
+        self.lr = self.by_classes(self.lr, {10: 1e-2, 100: 1e-3, 1000: 2.5e-4})
+        self.source_moments = self.state.fixed("moments", self.measure_source)
+        self.learn(self.net.parameters("all"))
+        self.net.normalize_with("source")
+
+    @torch.no_grad()
+    def measure_source(self) -> Tensor:
+        total, count = torch.zeros((), device=self.net.device), 0
+        for x in self.source:
+            if len(x) > 1:
+                total = total + len(x) * torch.cat(self.moments_and_logits(x)[0], dim=1)
+                count += len(x)
+        if not count:
+            raise ValueError(
+                "actmad measures variances, so source batches need two images or more."
+            )
+        return total / count
+
+    def step(self, x: Tensor) -> Tensor:
+        if self.too_few(x):
+            return self.net(x)
+        moments, logits = self.moments_and_logits(x)
+        sources = self.source_moments.split([layer.shape[1] for layer in moments], dim=1)
+        self.descend(torch.stack(list(map(F.l1_loss, moments, sources))).sum())
+        return logits
+
+    def moments_and_logits(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """For each layer, a row of means and a row of variances."""
+        if x.shape[1:] != self.net.input_shape:
+            raise ValueError(
+                f"actmad compares positions, so inputs must have the source's shape "
+                f"{self.net.input_shape}, not {tuple(x.shape[1:])}. Resize them, or use 'eata'."
+            )
+        moments: list[Tensor] = []
+
+        def note(layer: nn.Module, inputs: Any, y: Tensor) -> None:
+            if len(y) == len(x):  # not so where a model folds windows into the batch
+                # A copy, since the next layer may work in place.
+                y = y.to(self.net.dtype, copy=True)
+                mean = y.mean(0, keepdim=True)
+                var = (y - mean).square().sum(0, keepdim=True) / (len(y) - 1)
+                moments.append(torch.cat([mean, var]).flatten(1))
+
+        with watching(self.net.norm_layers, note):
+            logits = self.net(x)
+        if not moments:
+            raise ValueError("actmad found no norm layer whose output has a row an input.")
+        return moments, logits
