@@ -10,8 +10,9 @@ PASS_SIZE = 64  # a small batch's views share a forward pass, up to this many im
 class TTAug(Method):
     """Average the logits over an image and its augmented views. Nothing adapts.
 
-    It shows how much of MEMO's gain needs no gradient, so its views are MEMO's. BatchNorm keeps
-    its source statistics, which makes each image's prediction independent of its batch.
+    It shows how much of MEMO's gain the views alone give. BatchNorm keeps its source statistics,
+    which makes each image's prediction independent of its batch. MEMO, and this baseline in the
+    benchmark of Marsden and Döbler, also blend in the statistics of the views.
     """
 
     card = Card(

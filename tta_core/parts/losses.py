@@ -7,8 +7,9 @@ from torch import Tensor
 
 
 def log_probs(logits: Tensor) -> Tensor:
-    """ln p, kept finite: a class masked with −inf would give 0 · ∞."""
-    return logits.log_softmax(-1).clamp(min=torch.finfo(logits.dtype).min)
+    """ln p, kept finite: a class masked with −inf would give 0 · ∞. The floor leaves room for
+    the backward pass to multiply it by a sample's weight."""
+    return logits.log_softmax(-1).clamp(min=-math.sqrt(torch.finfo(logits.dtype).max))
 
 
 def entropy(logits: Tensor) -> Tensor:

@@ -52,16 +52,15 @@ class Sample:
     """Keeps a uniform sample of the batches that pass through it, whatever their order."""
 
     def __init__(self, batches: Labelled, size: int, generator: torch.Generator) -> None:
-        self.batches, self.size, self.generator = batches, size, generator
+        self.batches, self.size, self.generator, self.seen = iter(batches), size, generator, 0
         self.kept: list[tuple[Tensor, Tensor]] = []
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        seen = 0
         for x, labels in self.batches:
             check_size(x, self.kept[0][0][None] if self.kept else x)
             for row, draw in enumerate(torch.rand(len(x), generator=self.generator).tolist()):
-                seen += 1
-                slot = len(self.kept) if seen <= self.size else int(draw * seen)
+                self.seen += 1
+                slot = len(self.kept) if self.seen <= self.size else int(draw * self.seen)
                 if slot < self.size:
                     self.kept[slot : slot + 1] = [(x[row].clone(), labels[row].clone())]
             yield x, labels

@@ -14,10 +14,11 @@ class ActMAD(Method):
 
     For each norm layer's output, take the mean and the unbiased variance across the batch at every
     channel and position. The loss is half the sum, over layers, of their mean absolute differences
-    from the source's. All weights learn, and BatchNorm keeps its source statistics.
+    from the source's. All but the head learns, and BatchNorm keeps its source statistics.
 
-    Departure: each batch is predicted once, before its step. The authors' code scores the whole
-    test set after every step and reports the best, which uses the test labels.
+    Departures: each batch is learned from as it is, and predicted once, before its step. The
+    authors' code augments it, scores the whole test set after every step and reports the best,
+    which uses the test labels.
     """
 
     card = Card(
@@ -35,7 +36,8 @@ class ActMAD(Method):
     def setup(self) -> None:
         self.lr = self.by_classes(self.lr, {10: 1e-2, 100: 1e-3, 1000: 2.5e-4})
         self.source_moments = self.state.fixed("moments", self.measure_source)
-        self.learn(self.net.parameters("all"))
+        # No gradient reaches the head, so weight decay alone would shrink it.
+        self.learn(self.net.parameters("encoder" if self.net.head_name else "all"))
         self.net.normalize_with("source")
 
     @torch.no_grad()

@@ -24,8 +24,9 @@ class AdaContrast(Method):
     the same label are no negatives. All weights learn. The prediction comes after the step, with
     running statistics that the student's training passes move.
 
-    Departure: negatives are masked by their own labels, where the benchmark of Marsden and Döbler
-    overwrites a batch of labels first.
+    Departures: negatives are masked by their own labels, where the benchmark of Marsden and Döbler
+    overwrites a batch of labels first; dropout stays off; and the running statistics move by 0.1,
+    whatever a layer's own momentum.
     """
 
     card = Card(

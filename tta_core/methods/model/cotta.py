@@ -21,6 +21,9 @@ class CoTTA(Method):
 
     As in the authors' code, the gate is for the whole batch. With the gate shut and the plain
     cross-entropy, student and teacher start equal and there is no gradient.
+
+    Departure: any parameter may be restored, a transformer's position embeddings included. The
+    authors' code restores only those named weight or bias.
     """
 
     card = Card(

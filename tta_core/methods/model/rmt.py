@@ -19,8 +19,11 @@ class RMT(Method):
     source batch. A warm-up on source images comes first, with the learning rate rising from zero.
     The prediction is the sum of the student's and the teacher's logits, from before the step.
 
-    Departure: replay and warm-up use a sample of `replay` source images, which the state holds, and
-    the warm-up is one pass over it, not over 50,000. `replay=0` is the source-free variant.
+    The class means are measured under batch statistics, so the source batches must be shuffled.
+
+    Departures: replay and warm-up use a sample of `replay` source images, which the state holds,
+    and the warm-up is one pass over it, not over 50,000. `replay=0` is the source-free variant.
+    Adam counts the warm-up's steps for the contrast's projector too, which learns nothing in them.
     """
 
     card = Card(

@@ -15,6 +15,7 @@ from tta_core.parts.losses import entropy, symmetric_cross_entropy
 class Weighted(Method):
     """ROID's loss and output, which CMF shares. They differ in `pull_back`."""
 
+    nesterov: bool = True
     temperature: float = option(1 / 3, search=(0.1, 1.0), within=(0.02, 1e6))
     probability_momentum: float = option(0.9, within=(0, 1))
     consistency: bool = True

@@ -52,6 +52,8 @@ class RoTTA(MemoryTeacher):
     After every 64 offers, the student's norm layers take a step on the mean over the memory of
     sigmoid(−age / 64) · X(teacher(x), student(augmented x)), and the teacher follows. In those
     passes each network's statistics move 5 % towards the memory's, and the result is used at once.
+
+    Departure: the entropy that ranks the memory has no ε in its logarithm.
     """
 
     card = Card(

@@ -6,7 +6,7 @@ from tta_core.options import option
 
 
 class RPL(Method):
-    """Hard pseudo-labels under a loss that tolerates wrong ones (Rusak et al., 2022).
+    """Hard pseudo-labels under a loss that tolerates wrong ones (Rusak et al., 2021).
 
     The loss is the mean of (1 − p^q) / q, with p the largest probability. As q → 0 that is the
     cross-entropy; a larger q gives unsure samples less pull, so no threshold is needed.

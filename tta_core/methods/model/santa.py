@@ -18,6 +18,8 @@ class SANTA(Method):
     X(p, a) over plain and augmented images, plus RMT's contrast with the source's class means. The
     logarithm is on the anchor, the reverse of distillation, so the loss sharpens p where a is sure.
     The norm layers and the contrast's projector learn.
+
+    The class means are measured under batch statistics, so the source batches must be shuffled.
     """
 
     card = Card(

@@ -12,7 +12,7 @@ class MovingAverageBN(Method):
     predicts with those. This is the moving average of the survey's Table 1, without what the papers
     that use it add.
 
-    Departure: dropout stays off in the first pass.
+    Departures: dropout stays off in the first pass, and `momentum` replaces each layer's own.
     """
 
     card = Card(
