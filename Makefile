@@ -24,6 +24,7 @@ PROFILE ?= default
 
 reproduce: $(SETUP)
 	$(KEEP_MEMORY) "$(PY)" -m tta_core.report.reproduce
+	"$(PY)" -m tta_core.catalogue docs/methods.md
 
 setup: $(SETUP)
 

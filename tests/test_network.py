@@ -60,3 +60,44 @@ def test_a_named_head_that_does_not_score_the_classes_is_refused():
 def test_a_model_without_a_head_is_told_what_to_do():
     with pytest.raises(ValueError, match="such as 'tent'"):
         adapt(nn.BatchNorm1d(4), "lame")(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        ("torchvision/vgg11_bn", 8),
+        ("torchvision/alexnet", 2),
+        ("torchvision/mobilenet_v2", 19),
+        ("torchvision/swin_t", 8),
+        ("timm/efficientnet_b0", 7),
+        ("timm/mixer_s32_224", 8),
+        ("timm/regnetx_002", 5),
+        ("timm/densenet121", 7),
+    ],
+)
+def test_other_families_have_stages_a_head_and_features(name, stages):
+    net = on_meta(name)
+    net.inspect(torch.empty(2, 3, 224, 224, device="meta"))
+    assert (len(net.stages), net.width) == (stages, net.head.weight.shape[1])
+
+
+def flat(norm):
+    layers = [m for i in (3, 4, 4, 4) for m in (nn.Conv2d(i, 4, 1), norm(4), nn.ReLU(inplace=True))]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 3)).eval()
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.Identity])
+def test_a_flat_sequential_has_a_stage_for_each_convolution(norm):
+    net = Network(flat(norm))
+    net.inspect(torch.ones(2, 3, 2, 2))
+    assert [stage[0] for stage in net.stages] == list(net.model[:12:3])
+    assert net.lower_norm_layers == net.norm_layers[:3]
+
+
+def test_parts_can_be_given_by_hand():
+    model, x = flat(nn.BatchNorm2d), torch.randn(5, 3, 2, 2, generator=torch.Generator())
+    tta = adapt(model, "lame", features="4", stages=["0", "3"])
+    tta(x)
+    assert tta.net.stages == [tta.net.model[0], tta.net.model[3]]
+    with torch.no_grad():  # taken before the ReLU that overwrites them
+        torch.testing.assert_close(tta.net.features_and_logits(x)[0], model[:5](x).mean((2, 3)))

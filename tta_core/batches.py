@@ -39,8 +39,8 @@ def unpacked(batches: Batches, role: str) -> Iterator[tuple[Tensor, Any]]:
     if isinstance(batches, Tensor):
         raise TypeError(f"{role} must be an iterable of batches. Try {role}=images.split(64).")
     for index, batch in enumerate(batches):
-        x, labels, *_ = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
-        check_batch(x)
+        parts = [*batch, None] if isinstance(batch, tuple | list) else [batch, None]
+        x, labels = check_batch(parts[0]), parts[1]
         if not x.is_meta and not finite_rows(x).all():
             raise ValueError(f"Batch {index} of {role} holds NaN or Inf.")
         if len(x):

@@ -9,7 +9,7 @@ import torchvision
 
 from tta_core import Network, adapt
 from tta_core.engine.fusion import FusedBlock
-from tta_core.network import BatchNorm, norm_affine
+from tta_core.network import BatchNorm
 from tta_core.parts.losses import entropy
 
 # Name, and whether it has BatchNorm → ReLU chains that tracing should find.
@@ -42,13 +42,13 @@ def build(name, generator):
     return model
 
 
-def by_plain_autograd(model, x):
+def by_plain_autograd(model, x, params="norm"):
     model = copy.deepcopy(model)
     for layer in model.modules():
         if isinstance(layer, BatchNorm):
             layer.train()
     logits = model(x)
-    gradients = torch.autograd.grad(entropy(logits).mean(), norm_affine(Network(model)))
+    gradients = torch.autograd.grad(entropy(logits).mean(), Network(model).parameters(params))
     return logits.detach(), torch.cat([g.flatten() for g in gradients])
 
 
@@ -62,20 +62,21 @@ def gap(ours, exact):
     return ((ours - exact).norm() / exact.norm()).item()
 
 
+@pytest.mark.parametrize("params", ["norm", "all"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_logits_and_gradients_match_plain_autograd(name, fuse_everything):
+def test_logits_and_gradients_match_plain_autograd(name, params, fuse_everything):
     generator = torch.Generator().manual_seed(0)
     model, x = build(name, generator), torch.rand(4, 3, 64, 64, generator=generator)
-    exact = by_plain_autograd(copy.deepcopy(model).double(), x.double())
+    exact = by_plain_autograd(copy.deepcopy(model).double(), x.double(), params)
 
-    *ours, tta = by_the_fast_path(copy.deepcopy(model).double(), x.double())
+    *ours, tta = by_the_fast_path(copy.deepcopy(model).double(), x.double(), params=params)
     assert max(map(gap, ours, exact)) < 1e-9
     assert tta.net.fast
     fused = any(isinstance(m.forward, FusedBlock) for m in tta.net.model.modules())
     assert fused == ARCHITECTURES[name]
 
     # In float32, rounding tips a few ReLUs, in plain PyTorch as well.
-    logits, gradient, _ = by_the_fast_path(model, x)
+    logits, gradient, _ = by_the_fast_path(model, x, params=params)
     assert gap(logits, exact[0]) < 1e-3
     assert gap(gradient, exact[1]) < 3e-2
 
@@ -91,13 +92,14 @@ def test_folded_forward_matches_the_model(name, precision, tolerance, fuse_every
     assert tta.net.fast
 
 
-def test_bfloat16_gradients_are_as_good_as_autocasts(fuse_everything):
+@pytest.mark.parametrize("params", ["norm", "all"])
+def test_bfloat16_gradients_are_as_good_as_autocasts(params, fuse_everything):
     generator = torch.Generator().manual_seed(0)
     model = build("torchvision/resnet18", generator)
-    x = torch.rand(8, 3, 64, 64, generator=generator)
-    _, exact = by_plain_autograd(model, x)
-    _, ours, _ = by_the_fast_path(model, x, precision="bf16")
-    _, plain, _ = by_the_fast_path(model, x, precision="bf16", fast=False)
+    x = torch.rand(8, 3, 40, 40, generator=generator)
+    _, exact = by_plain_autograd(model, x, params)
+    _, ours, _ = by_the_fast_path(model, x, precision="bf16", params=params)
+    _, plain, _ = by_the_fast_path(model, x, precision="bf16", params=params, fast=False)
     assert gap(ours, exact) < 1.2 * gap(plain, exact) < 1
 
 

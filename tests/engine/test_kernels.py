@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from tta_core import adapt
+from tta_core.conformance.models import batches, classifier
 from tta_core.engine import fused
 
 
@@ -85,3 +87,29 @@ def test_the_thread_count_is_kept_and_changes_no_bit():
     finally:
         torch.set_num_threads(before)
     assert results[0].equal(results[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (3, 5, 7, 3), (4, 19, 8, 8)])
+def test_the_median_and_each_images_moments_are_pytorchs(shape, dtype):
+    x = channels_last(shape, dtype, torch.Generator().manual_seed(0)).detach()
+    x = x - torch.linspace(-2, 2, shape[1]).view(-1, 1, 1).to(dtype)  # medians of either sign
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert fused.median(x).equal(x.float().transpose(0, 1).flatten(1).median(1).values)
+    var, mean = torch.var_mean(x.float(), (2, 3), correction=0)
+    torch.testing.assert_close(fused.moments(x, per_image=True), (mean, var), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_gradient_flows_through_the_batchs_share_of_a_blend(fast, fuse_everything):
+    def by_autograd(seen):
+        return tuple(a.lerp(b, 0.3) for a, b in zip(seen.source, seen.batch, strict=True))
+
+    gradients, (x,) = [], batches(1)
+    for rule in (by_autograd, lambda seen: seen.blend(seen.source, 0.3)):
+        tta = adapt(classifier(), "tent", optimizer="sgd", fast=fast)
+        tta(x[:0])
+        tta.net.normalize_with(rule)
+        tta(x)
+        gradients.append(tta.state_dict()["adapted.sgd.velocity"])
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)

@@ -124,6 +124,11 @@ def test_only_all_goes_past_the_time_budget(command, runs, monkeypatch):
     assert len(runs) == 5
 
 
+def test_every_method_has_a_recorded_result():
+    declared = {name for experiment in EXPERIMENTS.values() for name in experiment.methods}
+    assert declared == set(list_methods())
+
+
 def test_the_declared_experiments_are_valid_from_any_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert (results.results_dir().parents[1] / "pyproject.toml").exists()

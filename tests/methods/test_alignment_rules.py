@@ -23,8 +23,7 @@ def test_actmad():
     def example():
         net = model()
         optimizer = SGD(net.parameters(), 1e-2, 0.9, weight_decay=5e-4, nesterov=True)
-        each_batch = [statistics(net, x) for x, _ in SOURCE]
-        source = [torch.stack(same).mean(0).detach() for same in zip(*each_batch, strict=True)]
+        source = [moment.detach() for moment in statistics(net, CLEAN)]
         for x in X:
             yield net(x)
             pairs = zip(statistics(net, x), source, strict=True)
@@ -108,3 +107,13 @@ def test_adanpc(k, threshold, size):
 
     options = {"neighbours": k, "threshold": threshold, "memory_size": size}
     assert_follows(adapt(model(), "adanpc", source=iter(SOURCE), **options), example())
+
+
+@pytest.mark.parametrize(
+    "method", ["actmad", "cafa", "feature_restoration", "petta", "santa", "rmt"]
+)
+def test_a_source_sorted_by_class_measures_the_same(method):
+    by_class = [(CLEAN[k == LABELS], LABELS[k == LABELS]) for k in range(K)]
+    options = {"replay": 0} if method == "rmt" else {}
+    shuffled, ordered = (adapt(model(), method, source=s, **options) for s in (SOURCE, by_class))
+    torch.testing.assert_close(shuffled.state.snapshot("fixed"), ordered.state.snapshot("fixed"))

@@ -13,9 +13,10 @@ import torch
 from methods.test_traces import TRACES, network
 from torch import nn
 
-from tta_core import Card, Method, adapt, list_methods
-from tta_core.conformance.models import batches, classifier
+from tta_core import Card, Method, adapt, catalogue, list_methods
+from tta_core.conformance.models import batches, classifier, source
 from tta_core.engine import precision
+from tta_core.method import get_method
 
 X = batches(4)
 
@@ -40,8 +41,8 @@ def test_importing_loads_no_heavy_package_and_keeps_the_allocator():
 
 
 def test_list_methods_filters_by_card():
-    assert list_methods(family="inference") == ["lame", "t3a"]
-    assert list_methods(needs="source") == ["eata"]
+    assert list_methods(family="inference") == ["adanpc", "lame", "t3a"]
+    assert list_methods(needs="labels", leaf="pseudo-labeling") == ["gtta", "rmt", "santa"]
     with pytest.raises(TypeError, match="no field 'famly'"):
         list_methods(famly="model")
 
@@ -66,6 +67,12 @@ def test_list_methods_filters_by_card():
         ("eata", {"source": iter([])}, "source holds no images"),
         ("eata", {"source": X[0]}, r"source=images.split\(64\)"),
         ("eata", {"source": [X[0], X[1] * torch.nan]}, "Batch 1 of source holds NaN"),
+        ("cafa", {}, r"Pass source=batches of \(images, labels\)"),
+        ("cafa", {"source": X}, "needs the source images' classes"),
+        ("cafa", {"source": [(X[0], torch.zeros(32))]}, "32 whole numbers"),
+        ("cafa", {"source": [(X[0], torch.arange(32))]}, "from 0 to 31, but .* 0 to 9"),
+        ("adanpc", {"source": [(X[0], [0, 1] * 16)]}, "8 of 10 have no image"),
+        ("t3a", {"features": "nek"}, "no layer 'nek'. Its outermost: stem, block, neck"),
     ],
 )
 def test_bad_arguments_are_named(method, options, message):
@@ -110,12 +117,37 @@ def test_logits_are_found_in_tuples_and_dictionaries(wrap):
 def test_classes_masked_with_minus_infinity_still_adapt(method):
     model, mask = classifier(), torch.tensor([0.0] * 7 + [-torch.inf] * 3)
     model.register_forward_hook(lambda layer, inputs, output: output + mask)
-    tta = adapt(model, method, source=X[:1])
+    views = {"views": 2} if "views" in get_method(method).declared_options() else {}
+    tta = adapt(model, method, source=source(classes=7), **views)
     logits = torch.cat([tta(x) for x in X])
     assert not logits.isnan().any()
     assert logits.argmax(1).max() < 7
-    if tta.card.update == "iterative":
+    if tta.card.update == "iterative" and not tta.card.episodic:
+        assert tta.weights.theta.isfinite().all()
         assert not tta.weights.theta.equal(tta.weights.source)
+
+
+def test_normalised_images_are_refused_where_colours_would_change():
+    normalised, tta = (X[1] - 0.45) / 0.22, adapt(classifier(), "roid")
+    tta(X[0])
+    before = tta.state_dict()
+    with pytest.raises(ValueError, match="Move the normalisation into the model"):
+        tta(normalised)
+    torch.testing.assert_close(tta.state_dict(), before, rtol=0, atol=0)
+    assert adapt(classifier(), "roid", consistency=False)(normalised).isfinite().all()
+
+
+@pytest.mark.parametrize("method", ["infomax", "actmad", "feature_restoration"])
+def test_a_loss_on_the_batchs_spread_says_that_one_image_has_none(method):
+    tta = adapt(classifier(), method, source=X)
+    with pytest.warns(RuntimeWarning, match="SlidingWindow"):
+        tta(X[0][:1])
+    assert tta.weights.theta.equal(tta.weights.source)
+
+
+def test_the_catalogue_is_current():
+    committed = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
+    assert committed == catalogue.markdown(), "run `make reproduce`"
 
 
 def test_an_empty_batch_gives_no_rows():

@@ -190,7 +190,7 @@ class Contrast(nn.Sequential):
         super().__init__(nn.Linear(6, 128), nn.ReLU(), nn.Linear(128, 128))
         for own, drawn in zip(self.parameters(), tta.contrast.parameters(), strict=True):
             own.data = drawn.detach().clone()
-        features = torch.cat([model().train()[:-1](x) for x, _ in source]).detach()
+        features = torch.cat([model()[:-1](x) for x, _ in source]).detach()
         labels = torch.cat([y for _, y in source])
         self.means = [features[labels == k].mean(0) for k in labels.unique()]
 

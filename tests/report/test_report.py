@@ -120,3 +120,11 @@ def test_size_follows_the_environment(monkeypatch):
     monkeypatch.setenv("TTA_SIZE", "tiny")
     with pytest.raises(ValueError, match="TTA_SIZE"):
         report.full_size()
+
+
+def test_rank_correlation_uses_the_methods_on_both_sides():
+    ours = pd.DataFrame({"method": list("abcde"), "error": [0.1, 0.2, 0.3, 0.9, 0.0]})
+    theirs = pd.DataFrame({"method": list("dcbaz"), "error": [0.4, 0.2, 0.3, 0.1, 0.5]})
+    assert report.rank_correlation(ours, theirs) == pytest.approx(1 - 6 * 2 / (4 * 15))
+    with pytest.raises(ValueError, match="three methods"):
+        report.rank_correlation(ours[:2], theirs)

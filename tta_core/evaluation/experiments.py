@@ -1,6 +1,7 @@
 """The recorded experiments, each declared once."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tta_core.streams import Stream, stream
 
@@ -42,12 +43,30 @@ _IMAGENET = Experiment(
     precision="auto",
     paper_stream=stream("imagenet-c-released", order="continual", images=5000, severity=5),
 )
+_BATCH_METHODS = (
+    *("source", "batch_norm", "alpha_bn", "prior_bn", "ema_bn", "med_bn", "iabn", "note"),
+    *("t3a", "lame", "adanpc"),
+    *("tent", "eta", "eata", "rdumb", "sar", "deyo", "roid", "cmf", "infomax"),
+    *("pseudo_label", "rpl", "conjugate_pl", "cotta", "rotta", "petta"),
+    *("adacontrast", "rmt", "santa", "gtta"),
+    *("actmad", "cafa", "feature_restoration"),
+)
+_ONE_IMAGE_METHODS = ("source", "batch_norm", "prior_bn", "iabn", "dua", "ttaug", "memo")
+
+
+def _cifar(methods: tuple[str, ...], images: int, **changes: Any) -> Experiment:
+    ours, papers = replace(_CIFAR.stream, images=images, **changes), _CIFAR.paper_stream
+    return replace(
+        _CIFAR, methods=methods, stream=ours, seeds=1, paper_stream=replace(papers, **changes)
+    )
+
+
 EXPERIMENTS = {
     "cifar10-continual": _CIFAR,
     "cifar10-continual-fp32": replace(_CIFAR, precision="fp32", seeds=1),
+    "cifar10-methods": _cifar(_BATCH_METHODS, 2000),
+    "cifar10-one-image": _cifar(_ONE_IMAGE_METHODS, 100, batch_size=1),
     "imagenet-continual": _IMAGENET,
-    "imagenet-continual-fp32": replace(
-        _IMAGENET, precision="fp32", methods=("source", "batch_norm", "tent")
-    ),
+    "imagenet-continual-fp32": replace(_IMAGENET, precision="fp32", methods=("tent",)),
 }
 PROFILES = ("default", "paper")

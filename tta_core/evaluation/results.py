@@ -74,6 +74,7 @@ def declared_runs(name: str, profile: str, root: str | Path | None) -> list[Decl
     return [
         DeclaredRun(experiment, entry, seed, folder / f"{entry.label}-seed{seed}.json")
         for entry in entries(experiment.methods)
+        if entry.label in experiment.methods
         for seed in seed_list(experiment.seeds, experiment.stream)
     ]
 

@@ -3,7 +3,7 @@
 from tta_core.report.output import show
 from tta_core.report.plots import plot_counts, plot_curves, plot_errors, plot_images
 from tta_core.report.size import full_size, sized
-from tta_core.report.tables import beside_published, error_table
+from tta_core.report.tables import beside_published, error_table, rank_correlation
 from tta_core.report.theme import FAMILY_COLOURS, method_styles, use_theme
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "plot_curves",
     "plot_errors",
     "plot_images",
+    "rank_correlation",
     "show",
     "sized",
     "use_theme",

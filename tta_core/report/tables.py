@@ -45,3 +45,12 @@ def beside_published(summary: pd.DataFrame, quoted: pd.DataFrame) -> pd.DataFram
     table["quoted: error %"] = theirs.map("{:.1f}".format)
     table["quoted: change"] = (theirs - theirs["source"]).drop("source").map("{:+.1f}".format)
     return table
+
+
+def rank_correlation(summary: pd.DataFrame, quoted: pd.DataFrame) -> float:
+    """Spearman's correlation between our errors and quoted ones, over the methods in both."""
+    require(summary, "error", keys=["method"])
+    both = summary[["method", "error"]].merge(quoted[["method", "error"]], on="method")
+    if len(both) < 3:
+        raise ValueError(f"a rank correlation needs three methods on both sides, not {len(both)}")
+    return float(both["error_x"].rank().corr(both["error_y"].rank()))

@@ -18,7 +18,8 @@ class ActMAD(Method):
 
     Departures: each batch is learned from as it is, and predicted once, before its step. The
     authors' code augments it, scores the whole test set after every step and reports the best,
-    which uses the test labels.
+    which uses the test labels. The source's variance is that of all its images, not a mean over
+    batches, so their order does not matter.
     """
 
     card = Card(
@@ -42,16 +43,16 @@ class ActMAD(Method):
 
     @torch.no_grad()
     def measure_source(self) -> Tensor:
-        total, count = torch.zeros((), device=self.net.device), 0
+        mean = squares = torch.zeros((), device=self.net.device)
+        count = 0
         for x in self.source:
-            if len(x) > 1:
-                total = total + len(x) * torch.cat(self.moments_and_logits(x)[0], dim=1)
-                count += len(x)
-        if not count:
-            raise ValueError(
-                "actmad measures variances, so source batches need two images or more."
-            )
-        return total / count
+            batch_mean, batch_var = torch.cat(self.moments_and_logits(x)[0], dim=1)
+            gap, share = batch_mean - mean, len(x) / (count + len(x))
+            squares = squares + batch_var * (len(x) - 1) + gap.square() * count * share
+            mean, count = mean + gap * share, count + len(x)
+        if count < 2:
+            raise ValueError("actmad measures variances, so the source needs two images or more.")
+        return torch.stack([mean, squares / (count - 1)])
 
     def step(self, x: Tensor) -> Tensor:
         if self.too_few(x):
@@ -75,7 +76,7 @@ class ActMAD(Method):
                 # A copy, since the next layer may work in place.
                 y = y.to(self.net.dtype, copy=True)
                 mean = y.mean(0, keepdim=True)
-                var = (y - mean).square().sum(0, keepdim=True) / (len(y) - 1)
+                var = (y - mean).square().sum(0, keepdim=True) / max(len(y) - 1, 1)
                 moments.append(torch.cat([mean, var]).flatten(1))
 
         with watching(self.net.norm_layers, note):

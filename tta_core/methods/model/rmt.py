@@ -19,11 +19,10 @@ class RMT(Method):
     source batch. A warm-up on source images comes first, with the learning rate rising from zero.
     The prediction is the sum of the student's and the teacher's logits, from before the step.
 
-    The class means are measured under batch statistics, so the source batches must be shuffled.
-
     Departures: replay and warm-up use a sample of `replay` source images, which the state holds,
     and the warm-up is one pass over it, not over 50,000. `replay=0` is the source-free variant.
     Adam counts the warm-up's steps for the contrast's projector too, which learns nothing in them.
+    The class means use the source statistics, since a source sorted by class would spoil a batch's.
     """
 
     card = Card(
@@ -46,7 +45,6 @@ class RMT(Method):
     def setup(self) -> None:
         self.lr = self.by_classes(self.lr, {100: 1e-3, 1000: 1e-2})
         self.replay = replay_size(self.net.input_shape) if self.replay is None else self.replay
-        self.net.normalize_with("batch")
         names = ["class_means", "class_counts", *["images", "labels"] * bool(self.replay)]
         means, counts, *self.kept = self.state.all_fixed(names, self.read_source)
         self.contrast = PrototypeContrast(means, counts, self.temperature, self.generator())

@@ -57,7 +57,7 @@ class Weighted(Method):
             raise ValueError("The prior comes from test images. Call export(calibrate=batches).")
         prior = smoothed_prior(torch.cat([self.net(x).softmax(-1) for x in calibrate]))
         for parameter in self.net.head_of(plain).parameters():
-            parameter *= prior.view(-1, *[1] * (parameter.ndim - 1))
+            parameter.mul_(prior.view(-1, *[1] * (parameter.ndim - 1)))
 
 
 class ROID(Weighted):

@@ -19,7 +19,8 @@ class SANTA(Method):
     logarithm is on the anchor, the reverse of distillation, so the loss sharpens p where a is sure.
     The norm layers and the contrast's projector learn.
 
-    The class means are measured under batch statistics, so the source batches must be shuffled.
+    Departure: the class means use the source statistics, since a source sorted by class would spoil
+    a batch's.
     """
 
     card = Card(
@@ -37,7 +38,6 @@ class SANTA(Method):
 
     def setup(self) -> None:
         self.lr = self.by_classes(self.lr, {100: 1e-3, 1000: 1e-2})
-        self.net.normalize_with("batch")
         means, counts = self.state.all_fixed(
             ["class_means", "class_counts"],
             lambda: class_means(*labelled_features(self.net, self.labelled_source), self.classes),

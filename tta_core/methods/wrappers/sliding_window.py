@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from tta_core.method import Method
+from tta_core.method import Method, get_method
 from tta_core.methods.wrappers.wrapping import wrap
 from tta_core.options import option
 from tta_core.parts.memory import Queue
@@ -44,5 +44,9 @@ class Windowed(Method):
 
 def SlidingWindow(method: str | type[Method]) -> type[Method]:
     """The method, for inputs that come one at a time. Adds the option `window`."""
+    if (base := get_method(method).card).episodic:
+        raise ValueError(
+            f"{base.name} keeps nothing between inputs, so it has no use for a window."
+        )
     card = {"inference_data": "online", "static": False, "filters": False, "no_export": NO_EXPORT}
     return wrap(SlidingWindow, Windowed, method, **card)
