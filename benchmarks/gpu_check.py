@@ -10,21 +10,29 @@ from typing import Any
 import torch
 
 from benchmarks import methods
-from benchmarks.measure import OPEN_FILTERS
+from benchmarks.log import Log, show
+from benchmarks.workloads import FULL_WORK, WORKLOADS, declared
 from tta_core import adapt, list_methods, load_model
 from tta_core.conformance import check_method, models
 from tta_core.method import get_method
+
+FEW_VIEWS = {"views": 2}
 
 
 def agrees_with_the_cpu(method: str, device: str, **settings: Any) -> None:
     """Over five batches and a short one, on the conformance model and on a ResNet-20."""
     resnet = load_model("cifar10-resnet20", pretrained=False)
-    images = torch.rand(5, 32, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-    declared = get_method(method).declared_options()
-    options = {name: value for name, value in OPEN_FILTERS.items() if name in declared}
-    for model, batches in ((models.classifier(), models.batches(5)), (resnet, list(images))):
-        on_cpu = adapt(model, method, source=batches[:2], **options)
-        on_gpu = adapt(model.to(device), method, source=batches[:2], **options, **settings)
+    images = list(torch.rand(7, 8, 3, 32, 32, generator=torch.Generator().manual_seed(0)))
+    labelled = list(zip(images[5:], (torch.arange(16) % 10).split(8), strict=True))
+    options = declared(method, FULL_WORK | FEW_VIEWS | {"update_every": 16})
+    if method in ("cotta", "rmt"):  # Adam on all weights turns rounding into whole steps
+        options["optimizer"] = "sgd"
+    for model, batches, source in (
+        (models.classifier(), models.batches(5), models.source()),
+        (resnet, images[:5], labelled),
+    ):
+        on_cpu = adapt(model, method, source=source, **options)
+        on_gpu = adapt(model.to(device), method, source=source, **options, **settings)
         for x in [*batches, batches[0][:7]]:
             ours, expected = on_gpu(x).cpu().softmax(1), on_cpu(x).softmax(1)
             torch.testing.assert_close(ours, expected, rtol=0, atol=5e-3)
@@ -33,6 +41,9 @@ def agrees_with_the_cpu(method: str, device: str, **settings: Any) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check")
     parser.add_argument("--device", default="cuda", help="'cpu' rehearses all but the graphs")
+    parser.add_argument(
+        "--methods", nargs="+", choices=list_methods(), default=list_methods(), metavar="METHOD"
+    )
     parser.add_argument("--no-benchmark", action="store_true")
     args = parser.parse_args()
     on_gpu = args.device != "cpu"
@@ -41,8 +52,9 @@ def main() -> int:
     torch.backends.cudnn.allow_tf32 = False  # the benchmark's own processes keep the default
 
     checks: dict[str, Callable[[], None]] = {}
-    for name in list_methods():
-        checks[f"{name} conforms"] = partial(check_method, name, args.device)
+    for name in args.methods:
+        options = declared(name, FEW_VIEWS)
+        checks[f"{name} conforms"] = partial(check_method, name, args.device, **options)
         checks[f"{name} agrees"] = agrees = partial(agrees_with_the_cpu, name, args.device)
         if on_gpu and get_method(name).card.static:
             checks[f"{name} agrees as a CUDA graph"] = partial(agrees, cuda_graph=True)
@@ -57,9 +69,11 @@ def main() -> int:
     print(f"{len(checks) - failed} passed, {failed} failed")
 
     if not args.no_benchmark:
-        workloads = ["resnet20-1", "resnet20-200", "resnet50-64"]
-        results = methods.compare(workloads, ["source", "tent"], args.device, peer="")
-        print(results.to_string(float_format="{:.3g}".format))
+        log = Log(methods.COLUMNS)
+        for name in ("resnet20-1", "resnet20-200", "resnet50-64"):
+            methods.compare(WORKLOADS[name], ["tent"], args.device, "", log)
+        show("measurements", log.table())
+        failed += log.failures
     return bool(failed)
 
 

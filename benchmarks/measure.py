@@ -1,44 +1,24 @@
-"""One measurement: a contestant's time a step and peak memory, in a process of its own."""
+"""One measurement: a contestant's time a step and its peak memory."""
 
-import multiprocessing
-import resource
+import gc
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.peer import peer_adapter
+from benchmarks.peer import peer_step
+from benchmarks.processes import peak_gigabytes
+from benchmarks.workloads import Workload
 from tta_core import adapt, evaluate, load_model, stream
 from tta_core.engine.allocator import keep_freed_memory
-from tta_core.method import get_method
+from tta_core.method import Method
 from tta_core.streams import image_set
-
-T = TypeVar("T")
-SECONDS, LEAST_STEPS = 1.5, 2  # timed after the first step, which sets up and is reported apart
-# Random weights are unsure of everything. With the filters open, every step does all its work.
-OPEN_FILTERS = {"entropy_margin": 1.1, "redundancy": 1.1, "threshold": 0.0}
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: str
-    batch_size: int
-    evaluate_batches: int
-
-
-WORKLOADS = {
-    "resnet20-1": Workload("cifar10-resnet20", 1, 500),
-    "resnet20-200": Workload("cifar10-resnet20", 200, 50),
-    "resnet50-64": Workload("timm/resnet50.tv_in1k", 64, 4),
-    "vit-16": Workload("timm/vit_base_patch16_224.augreg2_in21k_ft_in1k", 16, 4),
-}
 
 # Arguments of `adapt`, apart from "tuned" (the allocator), "peer" and "evaluate".
 CONTESTANTS: dict[str, dict[str, Any]] = {
@@ -58,58 +38,76 @@ CONTESTANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def in_own_process(function: Callable[..., T], *arguments: Any, fresh: bool = False) -> T:
-    """`fresh` starts a new interpreter: slower, but its memory then counts every library page."""
-    context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-    context.set_forkserver_preload([__name__, "timm", "pandas"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def peak_gigabytes(device: str = "cpu") -> float:
-    if device != "cpu":
-        return torch.cuda.max_memory_allocated() / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+def save_model(name: str, path: Path) -> None:
+    """Drawing a large network's weights takes seconds, and reading them back does not."""
+    torch.save(load_model(name, pretrained=False), path)
 
 
 def measure(
-    workload: Workload, method: str, contestant: str, device: str, peer: str
+    workload: Workload, method: str, contestant: str, saved: Path, device: str, peer: str
 ) -> dict[str, Any]:
+    gc.freeze()  # a sweep over all that was imported would swamp a single timed step
     settings = dict(CONTESTANTS[contestant])
     if settings.pop("tuned", False):
         keep_freed_memory()
-    model: Any = load_model(workload.model, pretrained=False).to(device)
-    declared = get_method(method).declared_options()
-    options = {name: value for name, value in OPEN_FILTERS.items() if name in declared}
+    model = torch.load(saved, weights_only=False).to(device)
     if settings.pop("evaluate", False):
-        seconds = _through_evaluate(model, method, options, workload, device)
+        seconds = _through_evaluate(model, method, workload, device)
         return {"seconds": seconds, "peak GB": peak_gigabytes(device)}
 
-    generator = torch.Generator().manual_seed(0)
-    x = torch.rand(workload.batch_size, *model.input_size, generator=generator).to(device)
-    source = [x[:2]]
+    generator, options = torch.Generator().manual_seed(0), workload.options(method)
+
+    def labelled(count: int) -> tuple[Tensor, Tensor]:
+        """In 256 levels, so that the peer's PIL images are the same ones."""
+        pixels = torch.randint(256, (count, *model.input_size), generator=generator)
+        return (pixels / 255).to(device), torch.arange(count) % workload.classes
+
+    x, _ = labelled(workload.images(method))
+    source = [labelled(max(len(x), workload.classes if method == "adanpc" else 2))]
+    # Random weights predict few classes, and a memory with a quota a class would never fill.
+    images, labels = labelled(workload.memory if method in ("rotta", "petta") else 0)
 
     started = time.perf_counter()
-    step: Callable[[Tensor], Tensor]
     if settings.pop("peer", False):
-        step = peer_adapter(peer, model, method, len(x), source, mixed="precision" in settings)
+        remembered, mixed = list(zip(images, labels.tolist(), strict=True)), "precision" in settings
+        step = peer_step(peer, model, method, options, x, source, remembered, mixed)
     else:
-        step = adapt(model, method, source=source, **options, **settings)
-    first_logits = step(x).detach().float().cpu().numpy()
+        tta: Any = adapt(model, method, source=source, **options, **settings)
+        if len(images):
+            tta(x[:0])  # sets it up
+            tta.memory.offer(images, labels, torch.zeros(len(images)))
+        if method == "gtta":  # no option opens its filter
+            tta.descend = lambda loss, when=None: Method.descend(tta, loss)
+        step = partial(tta, x)
+    first_logits = _logits(step)
     first_step = time.perf_counter() - started
 
-    times: list[float] = []
-    while len(times) < LEAST_STEPS or sum(times) < SECONDS:
-        started = time.perf_counter()
-        step(x).detach().cpu()  # the copy waits for a GPU
-        times.append(time.perf_counter() - started)
+    times, second_logits = _time(step, workload.cycle(method), workload.seconds)
     return {
         "seconds": statistics.median(times),
+        "timed steps": len(times) * workload.cycle(method),
         "first step": first_step,
         "peak GB": peak_gigabytes(device),
-        "logits": first_logits,
+        "logits": (first_logits, second_logits),
     }
+
+
+def _time(step: Callable[[], Tensor], cycle: int, seconds: float) -> tuple[list[float], np.ndarray]:
+    """The mean time a step in each cycle of steps, and the logits of the earliest step."""
+    times: list[float] = []
+    earliest = None
+    while earliest is None or sum(times) * cycle < seconds:
+        started = time.perf_counter()
+        outputs = [_logits(step) for _ in range(cycle)]
+        times.append((time.perf_counter() - started) / cycle)
+        earliest = outputs[0] if earliest is None else earliest
+        if np.isnan(outputs[-1]).any():
+            raise FloatingPointError("The logits hold NaN, so the step may have skipped its work.")
+    return times, earliest
+
+
+def _logits(step: Callable[[], Tensor]) -> np.ndarray:
+    return step().detach().float().cpu().numpy()  # the copy waits for a GPU
 
 
 def random_images(count: int, size: tuple[int, ...], corrupted: bool = False) -> Any:
@@ -118,13 +116,10 @@ def random_images(count: int, size: tuple[int, ...], corrupted: bool = False) ->
     return image_set("noise", pixels, labels, source=(pixels[:2], labels[:2]), corrupted=corrupted)
 
 
-def _through_evaluate(
-    model: nn.Module, method: str, options: dict[str, Any], workload: Workload, device: str
-) -> float:
+def _through_evaluate(model: Any, method: str, workload: Workload, device: str) -> float:
     """Wall time a batch, with set-up, data and scoring, but without the unadapted model's row."""
-    size: Any = model.input_size
-    data = random_images(workload.batch_size * workload.evaluate_batches, size)
-    images = stream(data, batch_size=workload.batch_size)
+    data = random_images(workload.batch_size * workload.evaluate_batches, model.input_size)
+    images, options = stream(data, batch_size=workload.batch_size), workload.options(method)
     started = time.perf_counter()
     results = evaluate(model, {method: (method, options)}, images, seeds=1, device=device)
     others = results.seconds[results.method != method].sum()
