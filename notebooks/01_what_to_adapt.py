@@ -13,6 +13,7 @@
 # %%
 import copy
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -101,11 +102,14 @@ report.show(
 
 
 # %%
+def batch_norms(model):
+    return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+
+
 def with_batch_statistics(model):
     model = copy.deepcopy(model)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.train()
+    for layer in batch_norms(model):
+        layer.train()
     return model
 
 
@@ -120,6 +124,30 @@ print(f"Error on bright digits: {error(model(x), y):.1%} before, {error(library,
 # No label, no gradient, and the damage is undone. `adapt` works on a private copy, so `model` is
 # still the network that we loaded.
 #
+# A few images give poor statistics, so the family's other leaf blends them with the source's.
+# `prior_bn` [271] counts the source as $N$ images beside the batch's $n$, and gives the batch the
+# weight $n/(N+n)$. `alpha_bn` [359] fixes that weight, and `ema_bn` and `dua` [221] let it build up
+# over the stream.
+
+
+# %%
+@torch.no_grad()
+def with_a_prior(model, x, strength):
+    def blend(layer, inputs):
+        var, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
+        layer.running_mean.lerp_(mean, len(x) / (strength + len(x)))
+        layer.running_var.lerp_(var, len(x) / (strength + len(x)))
+
+    model = copy.deepcopy(model)
+    for layer in batch_norms(model):
+        layer.register_forward_pre_hook(blend)
+    return model(x)
+
+
+library = adapt(model, "prior_bn", prior_strength=16)(x[:8])
+torch.testing.assert_close(library, with_a_prior(model, x[:8], 16), atol=1e-3, rtol=0)
+
+# %% [markdown]
 # ## Model: become more certain
 #
 # To move the weights we need a loss without labels. Tent [319] uses the entropy of the model's
@@ -135,8 +163,8 @@ def entropy(logits):
 
 def tent(model, inputs, lr):
     model = with_batch_statistics(model)
-    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
-    optimizer = torch.optim.Adam([p for layer in norms for p in layer.parameters()], lr)
+    affine = [p for layer in batch_norms(model) for p in layer.parameters()]
+    optimizer = torch.optim.Adam(affine, lr)
     for x in inputs:
         logits = model(x)
         optimizer.zero_grad()
@@ -151,6 +179,81 @@ for x, by_hand in zip(inputs, tent(model, inputs, lr=1e-3), strict=True):
     torch.testing.assert_close(tta(x), by_hand, atol=1e-3, rtol=0)
 
 # %% [markdown]
+# **Entropy minimization** is the first leaf of this family. Its flaw is that a model which calls
+# everything a 3 is perfectly certain, and Tent's descendants are mostly guards against that. `eta`
+# [237] and `deyo` [168] choose the samples to learn from, `infomax` [184] rewards using every
+# class, `roid` [216] and `cmf` [166] pull the weights back, and `rdumb` [255] starts over.
+#
+# ## Model: learn from a teacher
+#
+# **Pseudo-labeling** takes a prediction for a label. A model learns nothing by copying its own
+# probabilities, so the label has to be better than they are: sharper (`pseudo_label`, `rpl`),
+# agreed with neighbours (`adacontrast`), or steadier. A *mean teacher* is a slow average of the
+# student's weights, $\theta' \leftarrow m\,\theta' + (1-m)\,\theta$. The two start out equal, where
+# the usual cross-entropy has no gradient, so we add its mirror image, which has one.
+
+
+# %%
+def mean_teacher(model, inputs, lr, momentum):
+    student, teacher = with_batch_statistics(model), with_batch_statistics(model)
+    optimizer = torch.optim.SGD(student.parameters(), lr)
+    for x in inputs:
+        target, logits = teacher(x).detach(), student(x)
+        usual = F.cross_entropy(logits, target.softmax(1))
+        mirrored = F.cross_entropy(target, logits.softmax(1))
+        optimizer.zero_grad()
+        ((usual + mirrored) / 2).backward()
+        optimizer.step()
+        for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 1 - momentum)
+        yield target
+
+
+bare = {"confidence_threshold": 0, "restore_probability": 0, "symmetric_loss": True}
+tta = adapt(model, "cotta", optimizer="sgd", lr=0.01, momentum=0, teacher_momentum=0.9, **bare)
+for x, by_hand in zip(inputs, mean_teacher(model, inputs, lr=0.01, momentum=0.9), strict=True):
+    torch.testing.assert_close(tta(x), by_hand, atol=1e-2, rtol=0)
+
+# %% [markdown]
+# That is CoTTA [324] with its two additions switched off: it averages the teacher over augmented
+# views, and returns a few weights to the source at every step. `rotta` [365] and `petta` [114]
+# teach from a class-balanced memory, and `rmt` [56] also replays source images.
+#
+# ## Model: make the features look familiar
+#
+# **Feature alignment** ignores the predictions. It notes what the activations looked like on the
+# source data, and trains until they look that way again. ActMAD [222] compares their mean and
+# variance across the batch, at each position of each BatchNorm layer's output.
+
+
+# %%
+def activation_moments(model, x):
+    moments = []
+
+    def note(layer, inputs, output):
+        moments.append(torch.stack(torch.var_mean(output.clone(), 0)))
+
+    hooks = [layer.register_forward_hook(note) for layer in batch_norms(model)]
+    model(x)
+    for hook in hooks:
+        hook.remove()
+    return moments
+
+
+clean, foggy = stream("digits").source_batches()[0][0], batches["fog"].images
+aligned = copy.deepcopy(model)
+pairs = zip(activation_moments(aligned, foggy), activation_moments(model, clean), strict=True)
+sum(F.l1_loss(ours, source.detach()) for ours, source in pairs).backward()
+torch.optim.SGD(aligned.parameters(), lr=0.01).step()
+
+tta = adapt(model, "actmad", source=[clean], lr=0.01, momentum=0, weight_decay=0)
+tta(foggy)
+torch.testing.assert_close(tta(foggy), aligned(foggy), atol=1e-2, rtol=0)
+
+# %% [markdown]
+# `feature_restoration` matches whole histograms, and `cafa` [141] one Gaussian a class. All three
+# need to have seen source data, which the other two leaves mostly do not.
+#
 # ## Inference: rebuild the last layer
 #
 # Each row of the last layer is a template for one class. T3A [131] replaces it with the average
@@ -244,6 +347,43 @@ if report.full_size():
     assert each.loc[["brightness", "fog"], "t3a"].min() > 0.75
     assert each.loc[["brightness", "contrast"], "stretch"].max() < 0.1
     assert each.loc["impulse_noise", "stretch"] > each.loc["impulse_noise", "source"] - 0.01
+
+# %% [markdown]
+# ## What the guards are for
+#
+# At its default learning rate, Tent hardly moved. So let us push the model methods, with rates a
+# hundred and a thousand times as large, and see whose loss still points somewhere useful.
+
+# %%
+guarded = ["tent", "eta", "infomax", "roid", "rpl", "cafa"]
+short = stream("digits-c", order="continual", images=report.sized(200, small=20), batch_size=20)
+pushed = pd.concat(
+    summarize(
+        evaluate(model, {name: (name, {"lr": lr}) for name in guarded}, short, 1, precision="fp32")
+    ).assign(rate=f"learning rate {lr:g}")
+    for lr in (0.001, 0.1, 1.0)
+)
+report.show(
+    report.plot_errors(pushed, FAMILY, by="rate"),
+    "guards",
+    "live",
+    "Model methods on corrupted digits, from the usual learning rate to a reckless one",
+)
+
+# %% [markdown]
+# At the usual rate the methods are hard to tell apart, and batch statistics still do the work. At
+# 0.1 the loss matters: the best of them now gain several points more, while others have lost
+# ground. At 1 every one is worse than no adaptation. A guard changes how a method fails, and none
+# makes it safe at any rate. These runs are chaotic, so read the spread and not the exact order.
+
+# %%
+if report.full_size():
+    usual, large, reckless = (
+        rows["error"] for _, rows in pushed.query("method != 'source'").groupby("rate", sort=False)
+    )
+    assert usual.max() - usual.min() < 0.03 < large.max() - large.min()
+    assert large.min() < usual.min() - 0.02
+    assert reckless.min() > mean["source"]
 
 # %% [markdown]
 # ## At full size: CIFAR-10-C

@@ -61,7 +61,11 @@ class State:
 
     def begin(self) -> None:
         """Take the present values as those that `restore` and `reset` return to."""
-        self._initial = self.snapshot("adapted", "clock")
+        self._initial = {
+            # Moments and memories are large, and start as zeros that need no copy.
+            name: t.clone() if t.is_meta or t.any() else t.new_zeros(()).expand_as(t)
+            for name, t in self._of("adapted", "clock").items()
+        }
         self._saved = None
 
     def snapshot(self, *kinds: Kind) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Plays a stream to one method at a time, and makes the record of each run."""
 
 import copy
+import gc
 import platform
 import time
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from tta_core.methods import adapt
 from tta_core.streams import Stream
 
 Device = str | torch.device | None
+LARGE = 10**6  # parameters
 
 
 class Runner:
@@ -92,6 +94,8 @@ class Runner:
         """The record of a run over the whole stream, or over its first `batches`."""
         from tqdm import tqdm
 
+        if sum(p.numel() for p in self.original.parameters()) > LARGE:
+            gc.collect()  # the last run's adapter holds cycles, and may hold gigabytes
         head = self.identify(entry, seed)
         source = self.source if "source" in entry.method.card.needs else None
         settings = {"source": source, "seed": seed, "precision": self.precision}

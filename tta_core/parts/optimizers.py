@@ -20,8 +20,8 @@ class Weights:
         self.parameters = list(dict.fromkeys(parameters))  # tied weights count once
         self.source = torch.cat([p.detach().flatten() for p in self.parameters])
         self.theta = state.adapted("theta", self.source.clone().requires_grad_())
-        for parameter, view in zip(self.parameters, self.split(self.theta.detach()), strict=True):
-            parameter.data = view
+        self._point_at(self.theta)
+        for parameter in self.parameters:
             parameter.requires_grad_()
 
     def split(self, vector: Tensor) -> list[Tensor]:
@@ -41,12 +41,17 @@ class Weights:
     @contextmanager
     def at(self, theta: Tensor) -> Iterator[None]:
         """Run the network with other weights for a while. Take gradients before leaving."""
-        own = self.theta.detach().clone()
-        self.theta.data.copy_(theta.detach())
+        before = self._current
+        self._point_at(theta)
         try:
             yield
         finally:
-            self.theta.data.copy_(own)
+            self._point_at(before)
+
+    def _point_at(self, vector: Tensor) -> None:
+        self._current = vector
+        for parameter, view in zip(self.parameters, self.split(vector.detach()), strict=True):
+            parameter.data = view
 
 
 class Adam:

@@ -45,8 +45,6 @@ class Windowed(Method):
 def SlidingWindow(method: str | type[Method]) -> type[Method]:
     """The method, for inputs that come one at a time. Adds the option `window`."""
     if (base := get_method(method).card).episodic:
-        raise ValueError(
-            f"{base.name} keeps nothing between inputs, so it has no use for a window."
-        )
+        raise ValueError(f"{base.name} keeps nothing between inputs: it has no use for a window.")
     card = {"inference_data": "online", "static": False, "filters": False, "no_export": NO_EXPORT}
     return wrap(SlidingWindow, Windowed, method, **card)
