@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tta_core import Network, adapt
 from tta_core.engine.fusion import FusedBlock
@@ -241,3 +242,15 @@ def test_a_subclass_with_its_own_arithmetic_is_refused_not_ignored():
 def test_wrappers_are_looked_through(wrap):
     model, x = model_around(Block), batches()[0]
     assert adapt(wrap(model), "tent")(x).equal(adapt(model, "tent")(x))
+
+
+def test_a_pruned_layer_that_learns_is_never_remembered():
+    model = model_around(Block)
+    prune.l1_unstructured(model[1].conv, "weight", 0.5)
+    x = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    fast, plain = (
+        adapt(model, "conjugate_pl", params="all", lr=0.1, fast=f) for f in (True, False)
+    )
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), plain(x), rtol=1e-3, atol=1e-4)
+    assert "forward" not in vars(fast.net.model[1].conv)

@@ -176,6 +176,8 @@ class _PositionsOnly(torch.autograd.Function):
 
 def lean_forward(layer: nn.Module) -> Conv | Linear | MaxPool | None:
     """A stand-in for one of PyTorch's own layers. A subclass may do anything, so it gets none."""
+    if not isinstance(getattr(layer, "weight", None), nn.Parameter | None):
+        return None  # a hook computes it anew for each pass, as pruning does
     if type(layer) is nn.Conv2d:
         zero_padded = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
         return Conv(layer) if zero_padded else None
