@@ -1,6 +1,6 @@
 import pytest
 
-from tta_core.engine import arena, fused
+from tta_core.engine import arena, filters, fused
 from tta_core.method import REGISTRY
 
 
@@ -9,6 +9,7 @@ def fuse_everything(monkeypatch):
     """Send small tensors down the paths that otherwise serve only large ones."""
     monkeypatch.setattr(fused, "SMALLEST", 2)
     monkeypatch.setattr(arena, "SMALLEST", 1)
+    monkeypatch.setattr(filters, "AVX512", True)
 
 
 @pytest.fixture(autouse=True)

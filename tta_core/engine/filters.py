@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tta_core.engine.arena import empty_channels_last, is_large
 
 CHANNELS_LAST = torch.channels_last
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class Geometry(NamedTuple):
@@ -122,14 +123,16 @@ class Filter:
 
 
 class Matrix:
-    """A linear layer's weights. In float32, oneDNN is twice as fast as MKL on AMD processors."""
+    """A linear layer's weights. MKL leaves AVX-512 unused on AMD processors, so in float32 oneDNN
+    is twice as fast there. With AVX2 alone it is the slower."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
 
     def suits(self, x: Tensor) -> bool:
         float32 = x.dtype == self.weight.dtype == torch.float32 and _has_onednn(x.dtype)
-        return float32 and x.shape[-1] == self.weight.shape[1] and is_large(x.shape, x.dtype)
+        fits = x.shape[-1] == self.weight.shape[1]
+        return AVX512 and float32 and fits and is_large(x.shape, x.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x, self.weight, self.bias)

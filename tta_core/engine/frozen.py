@@ -102,8 +102,10 @@ class Conv:
             assert norm.running_mean is not None and norm.running_var is not None
             source = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
             weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *source)
+        # A filter that serves once is not worth another layout.
+        layout = torch.preserve_format if stamp is None else torch.channels_last
         frozen = Filter(
-            weight.detach().to(dtype, memory_format=torch.channels_last),
+            weight.detach().to(dtype, memory_format=layout),
             None if bias is None else bias.detach().to(dtype),
             Geometry(layer.padding, layer.stride, layer.dilation, layer.groups),
         )

@@ -73,14 +73,27 @@ class ActMAD(Method):
 
         def note(layer: nn.Module, inputs: Any, y: Tensor) -> None:
             if len(y) == len(x):  # not so where a model folds windows into the batch
-                # A copy, since the next layer may work in place.
-                y = y.to(self.net.dtype, copy=True)
-                mean = y.mean(0, keepdim=True)
-                var = (y - mean).square().sum(0, keepdim=True) / max(len(y) - 1, 1)
-                moments.append(torch.cat([mean, var]).flatten(1))
+                rows = y.movedim(1, -1) if y.ndim == 4 else y  # no copy in channels-last
+                moments.append(ColumnMoments.apply(rows.flatten(1).to(self.net.dtype)))
 
         with watching(self.net.norm_layers, note):
             logits = self.net(x)
         if not moments:
             raise ValueError("actmad found no norm layer whose output has a row an input.")
         return moments, logits
+
+
+class ColumnMoments(torch.autograd.Function):
+    """Each column's mean and unbiased variance. Autograd would take five passes to go back."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        mean = rows.mean(0)
+        centred = rows - mean
+        ctx.save_for_backward(centred)
+        return torch.stack([mean, centred.square().sum(0) / max(len(rows) - 1, 1)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (centred,), (of_mean, of_var) = ctx.saved_tensors, gradient
+        return torch.addcmul(of_mean / len(centred), centred, 2 * of_var / (len(centred) - 1))
