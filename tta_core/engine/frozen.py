@@ -12,6 +12,7 @@ from tta_core.engine.arena import empty_channels_last
 from tta_core.engine.filters import Filter, Geometry, Matrix
 from tta_core.network import BatchNorm
 
+TINY = 20_480  # values in one image
 POOLED = 4  # images at a time, so that their 64-bit positions stay in the cache
 
 
@@ -58,13 +59,20 @@ class Conv:
         self.remembers = False  # not during set-up, whose float32 filters may never serve again
 
     def __call__(self, input: Tensor) -> Tensor:
-        frozen = self.filter(input)
+        frozen = None if self._is_tiny(input) else self.filter(input)
         if frozen is None:
             return nn.Conv2d.forward(self.layer, input)
         x, weight, bias = input.to(frozen.weight.dtype), self.layer.weight, self.layer.bias
         if torch.is_grad_enabled() and _stamp(weight, bias) is None:
             return _AllGradients.apply(x, weight, bias, frozen)
         return _InputGradientOnly.apply(x, frozen) if x.requires_grad else frozen(x)
+
+    def _is_tiny(self, x: Tensor) -> bool:
+        """Where PyTorch itself leaves oneDNN out, since a call costs more than the arithmetic."""
+        layer = self.layer
+        simple = layer.groups == 1 and max(layer.kernel_size) <= 3
+        tiny = len(x) == 1 and x.numel() <= TINY
+        return tiny and simple and _running_dtype(layer.weight) == torch.float32
 
     def remake(self, x: Tensor) -> Callable[[], Tensor] | None:
         """A way to get the output again, if it is far larger than x and costs little more to
