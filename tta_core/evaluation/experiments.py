@@ -51,6 +51,7 @@ _BATCH_METHODS = (
     *("adacontrast", "rmt", "santa", "gtta"),
     *("actmad", "cafa", "feature_restoration"),
 )
+_LAGGING_METHODS = ("source", "batch_norm", "ema_bn", "note", "rotta", "petta", "adacontrast")
 _ONE_IMAGE_METHODS = ("source", "batch_norm", "prior_bn", "iabn", "dua", "ttaug", "memo")
 
 
@@ -65,6 +66,7 @@ EXPERIMENTS = {
     "cifar10-continual": _CIFAR,
     "cifar10-continual-fp32": replace(_CIFAR, precision="fp32", seeds=1),
     "cifar10-methods": _cifar(_BATCH_METHODS, 2000),
+    "cifar10-long": _cifar(_LAGGING_METHODS, 10_000, corruptions=("gaussian_noise",)),
     "cifar10-one-image": _cifar(_ONE_IMAGE_METHODS, 100, batch_size=1),
     "imagenet-continual": _IMAGENET,
     "imagenet-continual-fp32": replace(_IMAGENET, precision="fp32", methods=("tent",)),
