@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tta_core import Card, Method, adapt, evaluate, load_model, report, stream, survey
-from tta_core.evaluation import recorded, summarize
+from tta_core.evaluation import over_time, recorded, summarize
 from tta_core.methods import cards
 
 report.use_theme()
@@ -388,34 +388,27 @@ if report.full_size():
 # %% [markdown]
 # ## At full size: CIFAR-10-C
 #
-# Does that survive photographs, a deeper network and a much longer stream? This experiment is too
-# slow for a notebook, so we read its records; `make results` computes them. First, the entrants.
+# Does that survive photographs, a deeper network and a much longer stream? These experiments are
+# too slow for a notebook, so we read their records; `make results` computes them. First, the ten
+# methods that have the longest run.
 
 # %%
 cifar = recorded("cifar10-continual")
-entrants = cards().set_index("name").loc[cifar["method"].unique()].astype({"ref": "Int64"})
-report.show(
-    entrants[["title", "ref", "family", "leaf", "verified"]],
-    "methods",
-    "library",
-    "The methods, and what each implementation was checked against",
-)
 
-# %%
-overall = summarize(cifar)
-setting = (
-    f"ResNet-20, {cifar['images'].max():,} images a corruption, {cifar['seed'].nunique()} seeds"
-)
-report.show(
-    report.plot_errors(overall, FAMILY), "cifar10", "recorded", f"Continual CIFAR-10-C: {setting}"
-)
-quoted = survey.published("cifar10-continual")
+
+def setting(results):
+    images, seeds = results["images"].max(), results["seed"].nunique()
+    return f"ResNet-20, {images:,} images a corruption, {seeds} seed{'s' * (seeds > 1)}"
+
+
+overall, quoted = summarize(cifar), survey.published("cifar10-continual")
+origin = f"Quoted: {quoted['model'][0]} on the released archive ({quoted['origin'][0]})"
 report.show(
     report.beside_published(overall, quoted),
     "cifar10",
     "recorded",
-    f"Continual CIFAR-10-C with 95 % intervals. Ours: {setting}, regenerated corruptions. "
-    f"Quoted: {quoted['model'][0]} on the released archive ({quoted['origin'][0]})",
+    f"Continual CIFAR-10-C with 95 % intervals. Ours: {setting(cifar)}, regenerated corruptions. "
+    + origin,
 )
 
 mean = overall.set_index("method")["error"]
@@ -427,6 +420,89 @@ assert mean["source"] - mean["batch_norm"] > mean["batch_norm"] - mean.min()
 # has time to act, and `tent` and `eta` pull ahead of `batch_norm`. The quoted columns belong to a
 # far larger network, so compare their pattern and not their level.
 #
+# Now every method that works on batches, with its published settings, on a shorter stream.
+
+# %%
+everyone = recorded("cifar10-methods")
+overall = summarize(everyone).sort_values("error", kind="stable")
+report.show(
+    report.plot_errors(overall, FAMILY),
+    "cifar10-methods",
+    "recorded",
+    f"Continual CIFAR-10-C: {setting(everyone)}",
+)
+described = cards().set_index("name")[["title", "family", "leaf", "verified"]]
+report.show(
+    report.error_table(overall).join(described),
+    "cifar10-methods",
+    "recorded",
+    f"Continual CIFAR-10-C: {setting(everyone)}, 95 % intervals ({overall['interval'][0]})",
+)
+report.show(
+    report.beside_published(overall[overall["method"].isin(quoted["method"])], quoted),
+    "cifar10-published",
+    "recorded",
+    f"The rank correlation is {report.rank_correlation(overall, quoted):.2f}. "
+    f"Ours: {setting(everyone)}. {origin}",
+)
+
+mean = overall.set_index("method")["error"]
+lagging = ["ema_bn", "note", "rotta", "petta", "adacontrast"]
+assert set(mean.index[:3]) == {"cotta", "rmt", "cafa"}
+assert mean[lagging].min() > mean["batch_norm"] and mean["adanpc"] > mean["source"]
+
+# %% [markdown]
+# The winners bring in something that the prediction alone lacks: augmented views for `cotta`,
+# labelled source data for `rmt` and `cafa`. The entropy methods are close together, and too close
+# for one seed to order. Inference methods keep the source's statistics, and so its ruined
+# features; `adanpc` even fills its memory with its own mistakes.
+#
+# Five methods end behind plain `batch_norm`, although most are published as ahead of it. What they
+# share is that they predict with *running* statistics, which take time to follow a change. The
+# papers give them five times as many images of each corruption as we did. So let us give them
+# that many, of one corruption.
+
+# %%
+curves = over_time(recorded("cifar10-long"), window=10).query("method != 'source'")
+curves = curves.assign(images_seen=curves["seen"], low=curves["error"], high=curves["error"])
+report.show(
+    report.plot_curves(curves, "images_seen", FAMILY),
+    "cifar10-long",
+    "recorded",
+    "Error on each 2,000 images of Gaussian noise: CIFAR-10-C, ResNet-20, one seed",
+)
+
+late = curves.query("seen > 2000").groupby("method")["error"].mean()
+assert late[["ema_bn", "adacontrast"]].max() < late["batch_norm"]
+assert late[["note", "rotta", "petta"]].min() > late["batch_norm"]
+
+# %% [markdown]
+# Once their statistics have caught up, `ema_bn` and `adacontrast` overtake `batch_norm`. The other
+# three do not. They measure on a memory of 64 images instead of a batch of 200, which costs this
+# small network several points, and `note` expects a model trained with its own layer. All three
+# were designed for streams sorted by class, where a batch's statistics fail and a balanced memory
+# is worth its price.
+#
+# ## One image at a time
+#
+# Last, the methods that need no batch, beside the one that needs it most.
+
+# %%
+single = recorded("cifar10-one-image")
+report.show(
+    report.plot_errors(summarize(single), FAMILY),
+    "cifar10-one-image",
+    "recorded",
+    f"Continual CIFAR-10-C at batch size 1: {setting(single)}",
+)
+
+mean = summarize(single).set_index("method")["error"]
+assert mean[["prior_bn", "iabn", "memo"]].max() < mean["source"] < mean["batch_norm"]
+
+# %% [markdown]
+# One image's own statistics erase what tells the classes apart, so `batch_norm` collapses. Trusting
+# them a little, as `prior_bn`, `iabn` and `memo` do, still beats no adaptation.
+#
 # ## What this does not show
 #
 # - That normalization is the best family. Large, shuffled batches from one corruption at a time
@@ -434,8 +510,9 @@ assert mean["source"] - mean["batch_norm"] > mean["batch_norm"] - mean.min()
 #   [Evaluation](04_evaluation.ipynb) take them away.
 # - Anything about published sample or prompt methods. `stretch` is a toy that we wrote knowing
 #   which corruptions were coming.
-# - How much another training run would differ. The intervals cover the order of the stream, for
-#   one network and one set of images.
+# - The best that each method can do. None was tuned for this network.
+# - How much another training run would differ. All intervals are for one network. With several
+#   seeds they cover the order of the stream, and with one seed the choice of images.
 #
 # ## Exercises
 #
@@ -444,5 +521,7 @@ assert mean["source"] - mean["batch_norm"] > mean["batch_norm"] - mean.min()
 # 2. Which predictions have the lowest possible entropy? Raise `lr` in `tent` until it finds them,
 #    and count the classes that it still predicts.
 # 3. Give `Stretch` a 3 × 3 median filter. Which corruptions get better, and which get worse?
+# 4. Remove the mirrored term from `mean_teacher`. Show on paper that the first gradient is zero,
+#    and then check it. What gives CoTTA a gradient with that loss?
 #
 # Next: [How to prepare](02_how_to_prepare.ipynb).

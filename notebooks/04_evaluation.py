@@ -190,7 +190,9 @@ report.show(
     report.beside_published(overall, quoted),
     "imagenet",
     "recorded",
-    f"Continual ImageNet-C. Ours: {setting}, 95 % intervals ({overall['interval'][0]}). "
+    f"Continual ImageNet-C. Ours: {setting}, 95 % intervals ({overall['interval'][0]}), in "
+    + ", ".join(f"{row.precision} for {row.method}" for row in overall.itertuples())
+    + f". The rank correlation is {report.rank_correlation(overall, quoted):.2f}. "
     f"Quoted: {quoted['images'][0]:,} images of the released archive ({quoted['origin'][0]})",
 )
 report.show(
