@@ -457,10 +457,11 @@ assert mean[lagging].min() > mean["batch_norm"] and mean["adanpc"] > mean["sourc
 # for one seed to order. Inference methods keep the source's statistics, and so its ruined
 # features; `adanpc` even fills its memory with its own mistakes.
 #
-# Five methods end behind plain `batch_norm`, although most are published as ahead of it. What they
-# share is that they predict with *running* statistics, which take time to follow a change. The
-# papers give them five times as many images of each corruption as we did. So let us give them
-# that many, of one corruption.
+# Several others end behind plain `batch_norm`. `alpha_bn`, `iabn` and `med_bn` are built for single
+# images or for attacks, and pay for that here. `actmad` must learn its way to each new corruption,
+# where `batch_norm` is there at once. The remaining five predict with *running* statistics, which
+# also take time to follow a change, and their papers give them five times as many images of each
+# corruption as we did. So let us give them that many, of one corruption.
 
 # %%
 curves = over_time(recorded("cifar10-long"), window=10).query("method != 'source'")
