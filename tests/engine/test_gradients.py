@@ -96,7 +96,7 @@ def test_folded_forward_matches_the_model(name, precision, tolerance, fuse_every
 def test_bfloat16_gradients_are_as_good_as_autocasts(params, fuse_everything):
     generator = torch.Generator().manual_seed(0)
     model = build("torchvision/resnet18", generator)
-    x = torch.rand(8, 3, 40, 40, generator=generator)
+    x = torch.rand(8, 3, 64, 64, generator=generator)
     _, exact = by_plain_autograd(model, x, params)
     _, ours, _ = by_the_fast_path(model, x, precision="bf16", params=params)
     _, plain, _ = by_the_fast_path(model, x, precision="bf16", params=params, fast=False)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from tta_core import evaluate, list_methods, stream
+from tta_core.engine import precision
 from tta_core.evaluation import EXPERIMENTS, MissingRecords, recorded, records, results, verify
 from tta_core.evaluation.__main__ import main
 from tta_core.evaluation.experiments import Experiment
@@ -108,6 +109,15 @@ def test_verify_fails_on_a_tampered_record(command, tmp_path, capsys, edit, stat
     assert command("verify") == status
     failures = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAIL")]
     assert ["tent-seed1.json" in line for line in failures] == [True] * status
+
+
+def test_a_record_in_fp32_is_replayed_in_fp32_on_any_hardware(command, monkeypatch, capsys):
+    monkeypatch.setitem(EXPERIMENTS, "tiny", replace(TINY, precision="auto"))
+    monkeypatch.setattr(precision, "has_bf16", lambda device: False)
+    command("results")
+    monkeypatch.setattr(precision, "has_bf16", lambda device: True)
+    assert command("verify") == 0
+    assert capsys.readouterr().out.count("now (fp32)") == 4
 
 
 def test_verify_says_when_the_images_differ(command, tmp_path, capsys):

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -36,7 +37,10 @@ def verify(experiments: list[list[DeclaredRun]], everything: bool) -> Iterator[V
                 True, f"replayed {done} of {len(in_turn)} records; --all replays the rest"
             )
             return
-        yield replay(run, runner(run.experiment))
+        # Every machine has fp32, so such a record is replayed in it whatever "auto" means here.
+        exact = run.read()["precision"] == "fp32"
+        experiment = replace(run.experiment, precision="fp32") if exact else run.experiment
+        yield replay(run, runner(experiment))
 
 
 def replay(run: DeclaredRun, runner: Runner) -> Verdict:
