@@ -58,6 +58,11 @@ class Statistics:
             return fused.median(self.x)
         return _widened(self.x.detach()).transpose(0, 1).flatten(1).median(1).values
 
+    def mixed(self, alpha: float) -> Moments:
+        """(1 − α) · source + α · batch, with the unbiased variance and without gradient."""
+        (mean, var), (batch_mean, batch_var) = self.source, self.unbiased
+        return mean.lerp(batch_mean, alpha), var.lerp(batch_var, alpha)
+
     def blend(self, other: Moments, share: float) -> Blend:
         """(1 − share) · other + share · batch, for the mean and the biased variance alike."""
         (mean, var), (batch_mean, batch_var) = other, self.measured

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tta_core.method import Card, Method
-from tta_core.options import by_classes, option
+from tta_core.options import option
 from tta_core.parts.losses import entropy
 
 
@@ -37,8 +37,8 @@ class T3A(Method):
         rows = head.weight.flatten(1)
         if self.net.features_name is not None:
             raise ValueError("t3a works on the last layer's input. Give head=, not features=.")
-        self.supports_per_class = self.capacity = self.supports_per_class or round(
-            by_classes(self.classes, {10: 100, 1000: 20})
+        self.supports_per_class = self.capacity = round(
+            self.by_classes(self.supports_per_class, {10: 100, 1000: 20})
         )
         # One spare slot a class takes the rejected samples, so that shapes stay fixed.
         self.supports = self.state.zeros("supports", self.classes, self.capacity + 1, rows.shape[1])

@@ -3,7 +3,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tta_core.engine.norm import Moments, Statistics
 from tta_core.method import Card
 from tta_core.methods.wrappers.episodic import NO_EXPORT, Forgetful
 from tta_core.options import option
@@ -43,11 +42,7 @@ class MEMO(Forgetful):
         self.lr = self.by_classes(self.lr, {100: 5e-3, 1000: 2.5e-4})
         self.views = round(self.by_classes(self.views, {100: 32, 1000: 64}))
         self.learn(self.net.parameters("all"))
-        self.net.normalize_with(self.blend)
-
-    def blend(self, seen: Statistics) -> Moments:
-        (mean, var), (input_mean, input_var) = seen.source, seen.unbiased
-        return mean.lerp(input_mean, self.alpha), var.lerp(input_var, self.alpha)
+        self.net.normalize_with(lambda seen: seen.mixed(self.alpha))
 
     def step(self, x: Tensor) -> Tensor:
         views = augmix(x.expand(self.views or 1, -1, -1, -1), self.generator())

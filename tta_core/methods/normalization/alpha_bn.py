@@ -34,11 +34,10 @@ class AlphaBN(Method):
         self.net.normalize_with(self.blend)
 
     def blend(self, seen: Statistics) -> Moments:
-        (source_mean, source_var), (batch_mean, batch_var) = seen.source, seen.unbiased
-        mean = source_mean.lerp(batch_mean, self.alpha)
+        mean, var = seen.mixed(self.alpha)
         if self.mix == "variance":
-            return mean, source_var.lerp(batch_var, self.alpha)
-        return mean, source_var.sqrt().lerp(batch_var.sqrt(), self.alpha).square()
+            return mean, var
+        return mean, seen.source[1].sqrt().lerp(seen.unbiased[1].sqrt(), self.alpha).square()
 
     def step(self, x: Tensor) -> Tensor:
         return self.net(x)

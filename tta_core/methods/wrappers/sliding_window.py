@@ -14,7 +14,7 @@ class Windowed(Method):
 
     The method learns whenever the whole window is new, so it sees the same batches as it would
     with a batch size of `window`. Between those, it only predicts. Each image costs a forward
-    pass over the window (Döbler et al., 2023).
+    pass over the window.
     """
 
     window: int = option(32, search=(8, 128), within=(2, 10_000))
