@@ -114,6 +114,24 @@ def test_source_images_are_not_test_images():
     assert source.isdisjoint(image.numpy().tobytes() for image in pixels(digits))
 
 
+def test_the_training_set_is_apart_from_the_stream():
+    images, labels, domains = small().training_set()
+    assert images.dtype == torch.uint8 and domains is None
+    assert all(map(torch.equal, (images, labels), load_digits("train")))
+    with pytest.raises(ValueError, match="'imagenet' has no training images"):
+        stream("imagenet").training_set()
+
+
+def test_own_class_names_cover_the_labels():
+    images, labels = np.zeros((2, 3, 8, 8), np.uint8), np.arange(2)
+    assert image_set("mine", images, labels).class_names == ()
+    named = image_set("mine", images, labels, class_names=["ant", "bee", "cow"])
+    assert (named.class_names, named.classes) == (("ant", "bee", "cow"), 3)
+    for names in (["ant"], "ant", [0, 1]):
+        with pytest.raises(ValueError, match="class_names"):
+            image_set("mine", images, labels, class_names=names)
+
+
 def test_own_images_are_copied_and_known_by_their_contents():
     images, labels = np.zeros((4, 3, 8, 8), np.uint8), np.arange(4)
     black = stream(image_set("mine", images, labels))

@@ -14,6 +14,7 @@ CIFAR10_C = Origin(
     "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar",
     "md5:56bf5dcef84df0e2308c6dcbcbbd8499",
 )
+CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 CHECKSUMS = {
     "test_batch.bin": "sha1:67eb016db431130d61cd03c7ad570b013799c88c",
     "data_batch_1.bin": "sha1:aadd24acce27caa71bf4b10992e9e7b2d74c2540",
@@ -26,6 +27,10 @@ def test_images(count: int) -> Images:
 
 def source_images() -> Images:
     return _first("data_batch_1.bin", 2000)
+
+
+def train_images() -> Images:
+    return _first("data_batch_1.bin", 10_000)
 
 
 def _first(file: str, count: int) -> Images:

@@ -1,6 +1,6 @@
 """The data sets that a stream can be made of. Declaring one touches no file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tta_core.digits import TEST_IMAGES, load_digits
+from tta_core.digits import TEST_IMAGES, TRAIN_IMAGES, load_digits
 from tta_core.streams import cifar, imagenet
 from tta_core.streams.images import Images, in_memory
 
@@ -17,7 +17,8 @@ from tta_core.streams.images import Images, in_memory
 @dataclass(frozen=True)
 class DataSet:
     """`test(count)` gives the first clean images; a released set's also takes the corruption
-    and severity. `source()` gives clean images that are not among them."""
+    and severity. `source()` gives clean images that are not among them, and `train()` all the
+    labelled training images, of which the source images are the first."""
 
     name: str
     kind: Literal["clean", "regenerated", "released"]
@@ -28,6 +29,8 @@ class DataSet:
     source: Callable[[], Images] | None = field(repr=False, compare=False)
     jpeg_quality: int | None = None  # applied after a corruption
     contents: str | None = None  # a digest, where the name alone does not say what is inside
+    class_names: tuple[str, ...] = field(default=(), repr=False)  # by label, fit for a text prompt
+    train: Callable[[], Images] | None = field(default=None, repr=False, compare=False)
 
 
 def image_set(
@@ -37,19 +40,26 @@ def image_set(
     *,
     source: tuple[Tensor | np.ndarray, Tensor | np.ndarray] | None = None,
     corrupted: bool = False,
+    class_names: Sequence[str] = (),
 ) -> DataSet:
     """Your own uint8 (N, C, H, W) images for `stream`, as they are or under the corruptions."""
     test = _copied(images, labels)
     held_out = None if source is None else _copied(*source)
+    classes, names = int(test[1].max()) + 1, tuple(class_names)
+    if isinstance(class_names, str) or not all(isinstance(each, str) for each in names):
+        raise ValueError(f"class_names must be a sequence of strings, got {class_names!r}.")
+    if 0 < len(names) < classes:
+        raise ValueError(f"Labels go up to {classes - 1}, but class_names has {len(names)} names.")
     return DataSet(
         name,
         "regenerated" if corrupted else "clean",
         size=len(test[1]),
-        classes=int(test[1].max()) + 1,
+        classes=len(names) or classes,
         batch_size=200 if max(test[0].shape[2:]) <= 64 else 64,
         test=partial(_first, *test),
         source=None if held_out is None else partial(in_memory, *held_out),
         contents=in_memory(*test).digest,
+        class_names=names,
     )
 
 
@@ -73,7 +83,17 @@ def _digits(split: Literal["train", "test"], count: int) -> Images:
     return _first(pixels.numpy(), labels.numpy(), count)
 
 
-_CIFAR = DataSet("cifar10", "clean", 10_000, 10, 200, cifar.test_images, cifar.source_images)
+_CIFAR = DataSet(
+    "cifar10",
+    "clean",
+    10_000,
+    10,
+    200,
+    cifar.test_images,
+    cifar.source_images,
+    class_names=cifar.CLASSES,
+    train=cifar.train_images,
+)
 _IMAGENET = DataSet(
     "imagenet",
     "clean",
@@ -91,6 +111,8 @@ _DIGITS = DataSet(
     200,
     partial(_digits, "test"),
     partial(_digits, "train", 1000),
+    class_names=tuple("0123456789"),
+    train=partial(_digits, "train", TRAIN_IMAGES),
 )
 DATASETS = {
     dataset.name: dataset

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tta_core.digests import digest
@@ -78,6 +80,14 @@ class Stream:
     def source_batches(self) -> list[tuple[Tensor, Tensor]]:
         """Clean (images, labels) that share no image with the stream, for `adapt(source=)`."""
         return self.open().source_batches(self.batch_size)
+
+    def training_set(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Labelled images to train on: uint8 (N, C, H, W), labels, and domains if there are any."""
+        if self.dataset.train is None:
+            raise ValueError(f"{self.name!r} has no training images.")
+        train = self.dataset.train()
+        pixels = train.read(np.arange(len(train.labels)))
+        return torch.from_numpy(pixels).contiguous(), torch.tensor(train.labels), None
 
 
 def stream(
