@@ -97,3 +97,18 @@ def test_real_source_images_are_not_test_images(name, needs, count):
     source = [hash(x.numpy().tobytes()) for images, _ in declared.source_batches() for x in images]
     assert len(source) == count
     assert set(source).isdisjoint(hash(x.numpy().tobytes()) for b in declared for x in b.images)
+
+
+def test_the_real_imagenet_sample_keeps_the_digests_that_records_hold():
+    if not (data_dir() / "imagenet-val-1300").exists():
+        pytest.skip("imagenet-val-1300 is not in TTA_DATA")
+    reader = stream("imagenet").open()
+    assert (reader.digest, reader.source.digest) == ("510284987f224492", "14f6633e63d0d533")
+
+
+def test_real_cifar_trains_on_its_first_training_file():
+    if not (data_dir() / "cifar-10-batches-bin").exists():
+        pytest.skip("cifar-10-batches-bin is not in TTA_DATA")
+    images, labels, domains = stream("cifar10-c", images=1).training_set()
+    assert images.shape == (10_000, 3, 32, 32) and domains is None
+    assert labels[:5].tolist() == [6, 9, 9, 4, 1]

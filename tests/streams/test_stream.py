@@ -37,9 +37,11 @@ def test_declaring_touches_no_data(tmp_path):
 
 def test_the_key_is_stable_and_follows_every_setting():
     assert stream("cifar10-c", images=20, corruptions=["fog", "contrast"]).key == "217ed876284e3e14"
+    assert stream("imagenet").key == "ef8c1b4d0cdd409b"
     changes = [{"images": 40}, {"severity": 4}, {"corruptions": TWO[::-1]}, {"batch_size": 7}]
     streams = [small(order) for order in ORDERS] + [small(**change) for change in changes]
     streams += [small(seed=1), small("correlated", concentration=1), *map(stream, DATASETS)]
+    streams += [stream("pacs", domains=d) for d in (["photo", "sketch"], ["sketch", "photo"])]
     assert len({declared.key for declared in streams}) == len(streams)
 
 
@@ -162,6 +164,16 @@ def test_own_images_are_copied_and_known_by_their_contents():
         ("digits-c", {"concentration": 1}, "correlated"),
         ("digits-c", {"order": "correlated", "concentration": 0}, "concentration"),
         ("digits", {"corruptions": "fog"}, "is clean"),
+        ("eurosat", {"order": "mixed"}, "is clean"),
+        ("eurosat", {"domains": ["photo"]}, "no natural domains"),
+        ("digits-c", {"domains": ["fog"]}, "Use corruptions="),
+        ("pacs", {"order": "gradual"}, "has natural domains"),
+        ("pacs", {"severity": 5}, "has natural domains"),
+        ("pacs", {"corruptions": "fog"}, "has natural domains"),
+        ("pacs", {"domains": ["art"]}, "art_painting"),
+        ("pacs", {"domains": []}, "at least one"),
+        ("pacs", {"domains": ["photo", "photo"]}, "each once"),
+        ("pacs", {"images": 351}, "from 1 to 350"),
     ],
 )
 def test_bad_settings_are_named(name, settings, message):

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from tta_core.digits import TEST_IMAGES, TRAIN_IMAGES, load_digits
-from tta_core.streams import cifar, imagenet
+from tta_core.streams import cifar, imagenet, samples
 from tta_core.streams.images import Images, in_memory
 
 
 @dataclass(frozen=True)
 class DataSet:
     """`test(count)` gives the first clean images; a released set's also takes the corruption
-    and severity. `source()` gives clean images that are not among them, and `train()` all the
-    labelled training images, of which the source images are the first."""
+    and severity, and a natural set's one of its `domains`. `source()` gives clean images that are
+    not among them, and `train()` labelled images to train on, the source images included."""
 
     name: str
-    kind: Literal["clean", "regenerated", "released"]
-    size: int
+    kind: Literal["clean", "regenerated", "released", "natural"]
+    size: int  # images a domain
     classes: int
     batch_size: int
     test: Callable[..., Images] = field(repr=False, compare=False)
@@ -31,6 +31,7 @@ class DataSet:
     contents: str | None = None  # a digest, where the name alone does not say what is inside
     class_names: tuple[str, ...] = field(default=(), repr=False)  # by label, fit for a text prompt
     train: Callable[[], Images] | None = field(default=None, repr=False, compare=False)
+    domains: tuple[str, ...] = ()  # of a natural set, each with images of its own
 
 
 def image_set(
@@ -83,6 +84,10 @@ def _digits(split: Literal["train", "test"], count: int) -> Images:
     return _first(pixels.numpy(), labels.numpy(), count)
 
 
+def _sample(name: str, size: int, test: Callable[..., Images], names: tuple[str, ...]) -> DataSet:
+    return DataSet(name, "clean", size, len(names), 50, test, source=None, class_names=names)
+
+
 _CIFAR = DataSet(
     "cifar10",
     "clean",
@@ -131,5 +136,12 @@ DATASETS = {
         ),
         _DIGITS,
         replace(_DIGITS, name="digits-c", kind="regenerated"),
+        _sample("eurosat", 2000, samples.eurosat_images, samples.EUROSAT_CLASSES),
+        _sample("caltech101", 1000, samples.caltech_images, samples.CALTECH_CLASSES),
+        replace(
+            _sample("pacs", 350, samples.pacs_images, samples.PACS_CLASSES),
+            kind="natural",
+            domains=samples.PACS_DOMAINS,
+        ),
     )
 }

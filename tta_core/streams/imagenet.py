@@ -1,14 +1,13 @@
 """A sample of ImageNet's validation set (Russakovsky et al., 2015), and the released ImageNet-C."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
 
-from tta_core.downloads import DataError, Origin, data_dir, fetch, fetch_member
+from tta_core.downloads import DataError, Origin, data_dir, fetch_member
+from tta_core.streams import manifests
 from tta_core.streams.images import Images, in_files
 
-MANIFEST = Path(__file__).with_name("imagenet-val-1300.csv")
 SAMPLE_URL = (
     "https://raw.githubusercontent.com/VeriSilicon/acuity-dataset/"
     "aded2e9f22cd8fe0745aa57356c68cb95457aad9/ILSVRC2012_VAL_SET/data"
@@ -32,28 +31,21 @@ def source_images() -> Images:
     return _sample(_manifest()[TEST_IMAGES:])
 
 
-def _manifest() -> list[dict[str, str]]:
-    with MANIFEST.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+def _manifest() -> list[manifests.Row]:
+    return manifests.read("imagenet-val-1300")
 
 
-def _sample(rows: list[dict[str, str]]) -> Images:
+def _sample(rows: list[manifests.Row]) -> Images:
     """The manifest's images: from the official set if only that is here, else the small copies."""
-    from tqdm import tqdm
-
     official, copies = data_dir() / "imagenet" / "val", "imagenet-val-1300/data"
-    absent = not all((data_dir() / copies / row["file"]).exists() for row in rows)
-    if absent and official.is_dir():
+    if manifests.missing(rows, copies) and official.is_dir():
         found = {path.name: path for path in official.rglob("*.JPEG")}
         if missing := [row["file"] for row in rows if row["file"] not in found]:
             raise DataError(f"{official} lacks {len(missing)} of our images, such as {missing[0]}.")
         paths = [found[row["file"]] for row in rows]
     else:
-        paths = []
-        for row in tqdm(rows, "ImageNet sample", disable=not absent):
-            origin = Origin(f"{SAMPLE_URL}/{row['file']}", f"sha256:{row['sha256']}")
-            paths.append(fetch(f"{copies}/{row['file']}", origin, progress=False))
-    return in_files(paths, [int(row["label"]) for row in rows], _decode)
+        paths = manifests.fetched(rows, copies, SAMPLE_URL, "ImageNet sample")
+    return in_files(paths, manifests.labels(rows), _decode)
 
 
 def _decode(path: Path) -> np.ndarray:

@@ -22,9 +22,11 @@ class Segment(NamedTuple):
     domains: tuple[Domain, ...]
 
 
-def segments(order: str, corruptions: Sequence[str], severity: int) -> list[Segment]:
+def segments(
+    order: str, corruptions: Sequence[str], severity: int, natural: Sequence[str] = ()
+) -> list[Segment]:
     if not corruptions:
-        domains = [Domain("clean", None, 0)]
+        domains = [Domain(name, None, 0) for name in natural or ["clean"]]
     elif order == "gradual":
         levels = [*range(1, severity), *range(severity, 0, -1)]
         domains = [Domain(f"{name}-{s}", name, s) for name in corruptions for s in levels]

@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
     pixels: Tensor  # uint8
     labels: Tensor
-    ids: np.ndarray  # which clean image each row shows
+    ids: np.ndarray  # which clean image each row shows, or which image of its natural domain
     domains: np.ndarray  # each row's position in `Stream.domains`
     segment: int  # position in `Stream.segments`
 
@@ -45,20 +45,24 @@ class Reader:
     @cached_property
     def digest(self) -> str:
         """Of the test data as it is on this machine, before any corruption of ours."""
-        if self.dataset.kind == "released":
+        if self.dataset.kind in ("released", "natural"):
             return digest([self.images(domain).digest for domain in self.domains])
         return self.clean.digest
 
     def images(self, domain: Domain) -> Images:
-        if domain.corruption is None:
+        if self.dataset.kind == "clean":
             return self.clean
         if domain not in self._opened:
-            shift = domain.corruption, domain.severity
-            if self.dataset.kind == "released":
-                self._opened[domain] = self.dataset.test(self.count, *shift)
-            else:
-                self._opened[domain] = corrupted(self.clean, *shift, self.dataset.jpeg_quality)
+            self._opened[domain] = self._open(domain)
         return self._opened[domain]
+
+    def _open(self, domain: Domain) -> Images:
+        if domain.corruption is None:
+            return self.dataset.test(self.count, domain.name)
+        shift = domain.corruption, domain.severity
+        if self.dataset.kind == "released":
+            return self.dataset.test(self.count, *shift)
+        return corrupted(self.clean, *shift, self.dataset.jpeg_quality)
 
     def source_batches(self, batch_size: int) -> list[tuple[Tensor, Tensor]]:
         labels = self.source.labels

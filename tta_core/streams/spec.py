@@ -34,6 +34,7 @@ class Stream:
     batch_size: int
     seed: int
     concentration: float | None
+    natural_domains: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -41,7 +42,7 @@ class Stream:
 
     @property
     def segments(self) -> list[Segment]:
-        return segments(self.order, self.corruptions, self.severity)
+        return segments(self.order, self.corruptions, self.severity, self.natural_domains)
 
     @property
     def domains(self) -> list[Domain]:
@@ -54,6 +55,7 @@ class Stream:
             "data": self.dataset.kind,
             "contents": self.dataset.contents,
             "corruptions": list(self.corruptions),
+            "natural_domains": list(self.natural_domains) or None,
         }
         return {name: value for name, value in settings.items() if value is not None}
 
@@ -82,28 +84,46 @@ class Stream:
         return self.open().source_batches(self.batch_size)
 
     def training_set(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Labelled images to train on: uint8 (N, C, H, W), labels, and domains if there are any."""
-        if self.dataset.train is None:
+        """Labelled images to train on: uint8 (N, C, H, W), their labels and their domains.
+
+        With natural domains, these are all the images of the domains that the stream leaves out,
+        numbered from 0 in the data set's order. Other sets give their training images and None.
+        """
+        dataset, domains = self.dataset, None
+        if dataset.domains:
+            others = [name for name in dataset.domains if name not in self.natural_domains]
+            if not others:
+                raise ValueError(
+                    f"The stream holds every domain of {self.name!r}, so none is left to train on. "
+                    f"Choose fewer, as in domains=[{dataset.domains[-1]!r}]."
+                )
+            parts = [dataset.test(dataset.size, name) for name in others]
+            domains = torch.arange(len(others)).repeat_interleave(dataset.size)
+        elif dataset.train is None:
             raise ValueError(f"{self.name!r} has no training images.")
-        train = self.dataset.train()
-        pixels = train.read(np.arange(len(train.labels)))
-        return torch.from_numpy(pixels).contiguous(), torch.tensor(train.labels), None
+        else:
+            parts = [dataset.train()]
+        pixels = np.concatenate([part.read(np.arange(len(part.labels))) for part in parts])
+        labels = np.concatenate([part.labels for part in parts])
+        return torch.from_numpy(pixels).contiguous(), torch.from_numpy(labels), domains
 
 
 def stream(
     name: str | DataSet,
     order: str = "continual",
     images: int | None = None,
-    severity: int = 5,
+    severity: int | None = None,
     corruptions: str | Sequence[str] | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     concentration: float | None = None,
+    domains: str | Sequence[str] | None = None,
 ) -> Stream:
     """Declare a stream over a data set of `DATASETS`, or over one made by `image_set`.
 
     `images` counts images a domain (default: all) and `seed` shuffles them. In the gradual order
-    `severity` is the peak. `concentration` (default 0.1) is for the correlated order alone.
+    `severity` (default 5) is the peak. `concentration` (default 0.1) is for the correlated order
+    alone. `domains` selects and orders the natural domains of a set that has them (default: all).
     """
     if not isinstance(name, DataSet) and name not in DATASETS:
         raise ValueError(f"Unknown data set {name!r}; choose from {', '.join(DATASETS)}.")
@@ -117,10 +137,24 @@ def stream(
     elif concentration is not None:
         raise ValueError("concentration applies to order='correlated' alone.")
 
-    severity = whole_number("severity", severity, 1, 5)
-    if dataset.kind != "clean":
-        names = _corruption_names(corruptions)
-    elif corruptions is not None or severity != 5 or order in ("gradual", "mixed"):
+    natural: tuple[str, ...] = ()
+    if dataset.domains:
+        if corruptions is not None or severity is not None or order == "gradual":
+            raise ValueError(
+                f"{dataset.name!r} has natural domains, and so no corruptions, severity or gradual "
+                f"order. Choose with domains= from {', '.join(dataset.domains)}."
+            )
+        natural = _chosen("domain", domains, dataset.domains)
+    elif domains is not None:
+        hint = "" if dataset.kind == "clean" else " Use corruptions=."
+        raise ValueError(f"{dataset.name!r} has no natural domains to choose with domains=.{hint}")
+
+    severity = whole_number("severity", 5 if severity is None else severity, 1, 5)
+    if dataset.kind in ("regenerated", "released"):
+        names = _chosen("corruption", corruptions, CORRUPTIONS)
+    elif not natural and (
+        corruptions is not None or severity != 5 or order in ("gradual", "mixed")
+    ):
         raise ValueError(
             f"{dataset.name!r} is clean: it has no corruption or severity to choose, mix or ramp."
         )
@@ -132,19 +166,19 @@ def stream(
     batch_size = dataset.batch_size if batch_size is None else batch_size
     batch_size = whole_number("batch_size", batch_size, 1)
     seed = whole_number("seed", seed, 0)
-    return Stream(dataset, order, images, severity, names, batch_size, seed, concentration)
+    return Stream(dataset, order, images, severity, names, batch_size, seed, concentration, natural)
 
 
-def _corruption_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+def _chosen(
+    what: str, given: str | Sequence[str] | None, known: tuple[str, ...]
+) -> tuple[str, ...]:
     if given is None:
-        return CORRUPTIONS
+        return known
     names = (given,) if isinstance(given, str) else tuple(given)
-    if unknown := [name for name in names if name not in CORRUPTIONS]:
-        raise ValueError(
-            f"Unknown corruption {unknown[0]!r}; choose from {', '.join(CORRUPTIONS)}."
-        )
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"Unknown {what} {unknown[0]!r}; choose from {', '.join(known)}.")
     if not names or len(set(names)) < len(names):
-        raise ValueError(f"corruptions must name at least one, and each once; got {names}.")
+        raise ValueError(f"{what}s must name at least one, and each once; got {names}.")
     return names
 
 
