@@ -1,7 +1,8 @@
 # Targets use the active environment if it has the packages, and otherwise set up .venv.
 PYTHON ?= python3
 PACKAGES := torch torchvision timm numba pooch mlxtend skimage seaborn tabulate jupyterlab \
-	jupytext papermill nbval pytest hypothesis ruff mypy importlinter
+	jupytext papermill nbval pytest hypothesis ruff mypy importlinter \
+	cmaes transformers diffusers sentencepiece
 READY := $(shell $(PYTHON) -c "import importlib.util as u, sys; \
 	print(all(map(u.find_spec, sys.argv[1:])))" $(PACKAGES))
 

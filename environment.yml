@@ -8,6 +8,7 @@ dependencies:
   - make
   - pytorch>=2.11
   - torchvision>=0.26
+  - cmaes>=0.11
   - numba>=0.61
   - numpy>=2
   - pandas>=2.2
@@ -17,6 +18,11 @@ dependencies:
   - scipy>=1.13
   - timm>=1.0.15
   - tqdm>=4.66
+  # Zero-shot and diffusion models
+  - diffusers>=0.35
+  - protobuf>=5
+  - sentencepiece>=0.2
+  - transformers>=5
   # Notebooks
   - jupyterlab>=4
   - jupytext>=1.17

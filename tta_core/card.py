@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Need = Literal["batch_norm", "norm", "features", "source", "labels", "images", "pixels"]
+Need = Literal[
+    "batch_norm", "norm", "features", "maps", "tokens", "source", "labels", "images", "pixels"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,8 @@ class Card:
     inference_data: Literal["online", "batch-wise", "sample-wise", "dynamic"] = "online"
     needs: tuple[Need, ...] = ()
     """`tta_core.needs.MEANINGS` explains each."""
+    recipe: str = ""
+    """The recipe of `prepare` that must have made the model, or "zero-shot"."""
     verified: Literal["reference outputs", "equations", "reconstructed", "no"] = "no"
     filters: bool = False
     """Whether it learns from a chosen part of each batch."""
@@ -29,6 +33,8 @@ class Card:
     CUDA graph can hold it."""
     episodic: bool = False
     """Whether it forgets each batch before the next."""
+    frozen: bool = False
+    """Whether all below the last layer runs as it was trained, so that features can be cached."""
     no_export: str = ""
     """Why no plain model can predict as it does, if none can."""
     revision: int = 1

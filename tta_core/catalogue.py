@@ -8,10 +8,12 @@ from typing import Any
 import pandas as pd
 import torch
 
-from tta_core.conformance import models
+from tta_core.card import Need
+from tta_core.conformance import Trial, models
 from tta_core.method import Method, get_method
 from tta_core.methods import cards
 from tta_core.needs import MEANINGS
+from tta_core.prepared import ZERO_SHOT
 
 HEADING = """\
 # Methods
@@ -40,13 +42,18 @@ def markdown() -> str:
             "Ref": table["ref"].map(lambda ref: "" if pd.isna(ref) else f"{ref:.0f}"),
             "Family": table["family"],
             "Leaf": table["leaf"],
-            "Needs": table["needs"].map(lambda needs: "; ".join(map(MEANINGS.__getitem__, needs))),
+            "Needs": list(map(_needs, table["needs"], table["recipe"])),
             "Exports": table["no_export"].map(lambda reason: "no" if reason else "yes"),
             "Verified against": table["verified"],
         }
     )
     sections = map(_section, map(get_method, table["name"]))
     return "\n".join([HEADING, _table(overview), *sections])
+
+
+def _needs(needs: tuple[Need, ...], recipe: str) -> str:
+    made = {"": [], ZERO_SHOT: ["a zero-shot model"]}.get(recipe, ["[`prepare`](preparing.md)"])
+    return "; ".join([*made, *map(MEANINGS.__getitem__, needs)])
 
 
 def _section(method: type[Method]) -> str:
@@ -70,12 +77,17 @@ def _section(method: type[Method]) -> str:
 def _defaults(method: type[Method], classes: int) -> dict[str, Any]:
     """As an adapter resolves them."""
     (x,) = models.batches(1, classes)
-    tta = method(models.classifier(classes=classes), source=[(x, torch.arange(classes))])
+    trial = Trial(method)
+    given: dict[str, Any] = {"descriptions": dict.fromkeys(map(str, range(classes)), ("a digit",))}
+    given = {name: given[name] for name in given.keys() & method.declared_options()}
+    tta = trial.adapter(trial.model(classes=classes), source=[(x, torch.arange(classes))], **given)
     tta(x[:0])
-    return tta.options
+    return tta.options | dict.fromkeys(given)
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, tuple) and len(value) > 4:
+        return f"{len(value)} built in"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -120,15 +121,22 @@ class Method(Learner):
         fast: bool = True,
         compile: bool = False,
         cuda_graph: bool = False,
+        cache: str | Path | None = None,
         **options: Any,
     ) -> None:
         """See `adapt`."""
         self._given = self.check_options(options)
         names = {"head": head, "features": features, "stages": stages}
         self._settings: dict[str, Any] = {"seed": seed, "check": check, **names}
-        self._settings |= {"fast": fast, "compile": compile, "cuda_graph": cuda_graph}
+        self._settings |= {
+            "fast": fast,
+            "compile": compile,
+            "cuda_graph": cuda_graph,
+            "cache": cache,
+        }
         self._seed = Option(0, within=(0, 2**63 - 1), type=int).checked("seed", seed)
         self._input: tuple[tuple[int, ...], torch.dtype] | None = None
+        self._learning = True
         vars(self).update(self._given)
         with torch.inference_mode(False):
             self.net = Runner(model, precision, fast, compile, **names)
@@ -161,6 +169,17 @@ class Method(Learner):
                 if finite.any():
                     logits[finite] = self._advance(x[finite], self._eagerly)
             return logits
+
+    def predict(self, x: Tensor) -> Tensor:
+        """The logits of a batch, from which nothing is kept."""
+        self(check_batch(x)[:0])
+        before = self.state.snapshot("adapted", "clock")
+        self._learning = self.card.episodic  # whose steps are part of its prediction
+        try:
+            return self(x)
+        finally:
+            self._learning = True
+            self.state.load(before, "adapted", "clock")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -248,10 +267,13 @@ class Method(Learner):
     # The machinery.
 
     def _check_needs(self, has_source: bool) -> None:
+        needs.check_recipe(self.card.name, self.card.recipe, self.net.model)
         needs.check_model(self.card.name, self.needs, self.net, has_source)
         can_capture = self.card.static and self.net.device.type == "cuda"
         if self._settings["cuda_graph"] and not can_capture:
             raise ValueError("cuda_graph needs a model on a GPU and a method with a static step.")
+        if self._settings["cuda_graph"] and self._settings["cache"] is not None:
+            raise ValueError("cuda_graph cannot replay the reading of a cache. Drop one of them.")
 
     def _differs_from_the_start(self) -> bool:
         """Whether it departs from the source model even before it has learned anything."""
@@ -284,6 +306,9 @@ class Method(Learner):
         """Inspect the model and run `setup`. After a failure, the next call starts afresh."""
         needs.check_shape(self.card.name, self.needs, shape)
         self.net.prepare(shape, dtype)
+        # A subclass that inherits its card may do what the card denies.
+        if self._settings["cache"] is not None and self.card.frozen and "card" in vars(type(self)):
+            self.net.cache_features(Path(self._settings["cache"]).expanduser())
         self.state = State(torch.empty(0, dtype=self.net.dtype, device=self.net.device), saved)
         self._clock = self.state.clock("seed_and_batches", torch.tensor([self._seed, 0]))
         self._generator = None
@@ -310,7 +335,7 @@ class Method(Learner):
         return (self._graph or self._eagerly)(x)
 
     def _eagerly(self, x: Tensor) -> Tensor:
-        with torch.set_grad_enabled(self.card.update == "iterative"):
+        with torch.set_grad_enabled(self.card.update == "iterative" and self._learning):
             return self.process(x)
 
 

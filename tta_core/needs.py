@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tta_core.card import Need
 from tta_core.network import Network, norm_affine
+from tta_core.prepared import ZERO_SHOT
 
 MEANINGS: dict[Need, str] = {
     "batch_norm": "BatchNorm",
     "norm": "a norm layer",
     "features": "a last linear layer",
+    "maps": "convolutional feature maps",
+    "tokens": "a vision transformer",
     "source": "source data",
     "labels": "source labels",
     "images": "images",
@@ -38,13 +41,30 @@ def check_model(name: str, needs: Collection[Need], net: Network, has_source: bo
         )
 
 
+def check_recipe(name: str, recipe: str, model: nn.Module) -> None:
+    found = getattr(model, "recipe", None)
+    if not recipe or found == recipe:
+        return
+    if recipe == ZERO_SHOT:
+        raise ValueError(
+            f"{name} needs a model with a text encoder. Call "
+            "load_model('google/siglip-base-patch16-224', classes=[names]), or use 'zero' or 'tda'."
+        )
+    other = f", and this one is prepared for {found!r}" if found else ""
+    data = "" if recipe == "dda" else ", (images, labels)"
+    raise ValueError(
+        f"{name} needs a model that was prepared for it{other}. Call "
+        f"tta_core.prepare.prepare(model, {recipe!r}{data}) and adapt what it returns."
+    )
+
+
 def check_shape(name: str, needs: Collection[Need], shape: tuple[int, ...]) -> None:
     """`shape` is that of one input."""
     for need in ("pixels", "images"):
         if need in needs and (len(shape) != 3 or (need == "pixels" and shape[0] not in (1, 3))):
             raise ValueError(
-                f"{name} augments its inputs, so it needs {MEANINGS[need]}, shaped (N, C, H, W), "
-                f"and these have shape {shape} each. Use a method that does not, such as 'eta'."
+                f"{name} needs {MEANINGS[need]}, shaped (N, C, H, W), and these have shape "
+                f"{shape} each. Use a method that takes any input, such as 'eta'."
             )
 
 

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
 from torch.utils._pytree import tree_leaves
 
+from tta_core.prepared import Prepared
 from tta_core.task import check_classifier, logits_of
 
 NORM_LAYERS = (BatchNorm, InstanceNorm, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -46,6 +47,15 @@ class Network:
 
     def __call__(self, x: Tensor) -> Tensor:
         return logits_of(self.model(x))
+
+    @property
+    def base(self) -> nn.Module:
+        """The model without any auxiliary networks."""
+        return self.model.base if isinstance(self.model, Prepared) else self.model
+
+    @property
+    def auxiliary(self) -> Any:
+        return self.model.auxiliary
 
     def inspect(self, example: Tensor) -> Tensor:
         """Count the classes and find the head: the last layer to run that scores each class."""
@@ -101,9 +111,27 @@ class Network:
         if not seen:
             raise ValueError(f"features={self.features_name!r} names a layer that did not run.")
         features = seen[-1]
-        width_last = features.ndim == 3 if named else isinstance(layer, nn.Linear)
-        features = features.movedim(-1, 1) if width_last else features
-        return features.to(logits.dtype).reshape(*features.shape[:2], -1).mean(2), logits
+        width_last = None if named else isinstance(layer, nn.Linear)
+        return pooled(features.to(logits.dtype), width_last), logits
+
+    def input_of(self, name: str, x: Tensor) -> Tensor:
+        """What reaches this layer. The rest of the model does not run."""
+
+        def stop(layer: nn.Module, inputs: Any) -> None:
+            raise _Reached(inputs[0])
+
+        try:
+            with entering([self.layer(name)], stop):
+                self(x)
+        except _Reached as reached:
+            return reached.args[0].to(x.dtype)
+        raise ValueError(f"The layer {name!r} did not run. Name the model's stages with stages=.")
+
+    @property
+    def entries(self) -> list[str]:
+        """For each stage, the name of the layer that takes its input."""
+        names = {layer: name for name, layer in self.base.named_modules()}
+        return [names.get(stage) or names[next(stage.children())] for stage in self.stages]
 
     @property
     def width(self) -> int:
@@ -118,7 +146,9 @@ class Network:
 
     def full_name(self, name: str) -> str:
         """A module's dotted name, from the end of it: "layer1" finds "network.layer1"."""
-        names = [known for known, _ in self.model.named_modules(remove_duplicate=False) if known]
+        prefix = "" if self.base is self.model else "base"
+        layers = self.base.named_modules(prefix=prefix, remove_duplicate=False)
+        names = [known for known, _ in layers if known != prefix]
         found = [known for known in names if f".{known}".endswith(f".{name}")]
         outermost = [one for one in found if one.count(".") == min(f.count(".") for f in found)]
         if len(outermost) > 1:
@@ -152,18 +182,18 @@ class Network:
         if part == "norm":
             return norm_affine(self)
         if part == "all":
-            return self.model.parameters()
+            return self.base.parameters()
         if part == "encoder":
-            return set(self.model.parameters()) - set(self.head.parameters())
+            return set(self.base.parameters()) - set(self.head.parameters())
         return (self.head if part == "head" else self.layer(part)).parameters()
 
     @property
     def norm_layers(self) -> list[nn.Module]:
-        return _norm_layers(self.model)
+        return _norm_layers(self.base)
 
     @property
     def batch_norms(self) -> list[BatchNorm]:
-        return [m for m in self.model.modules() if isinstance(m, BatchNorm)]
+        return [m for m in self.base.modules() if isinstance(m, BatchNorm)]
 
     @property
     def stages(self) -> list[nn.Module]:
@@ -176,7 +206,7 @@ class Network:
         def size(part: nn.Module) -> int:
             return sum(isinstance(m, kinds) and m is not head for m in part.modules())
 
-        trunk = self.model
+        trunk = self.base
         while parts := [m for m in trunk.children() if size(m) and not isinstance(m, kinds)]:
             largest = max(parts, key=size)
             if size(largest) < 0.75 * size(trunk):
@@ -199,6 +229,17 @@ class Network:
         return layers[: layers.index(top[0])] if top else layers
 
 
+class _Reached(Exception):
+    """Ends a forward pass early."""
+
+
+def pooled(activations: Tensor, width_last: bool | None = None) -> Tensor:
+    """The mean over positions. Three dimensions are taken for (images, tokens, width)."""
+    width_last = activations.ndim == 3 if width_last is None else width_last
+    activations = activations.movedim(-1, 1) if width_last else activations
+    return activations.reshape(*activations.shape[:2], -1).mean(2)
+
+
 def norm_affine(layers: Network | Iterable[nn.Module]) -> list[nn.Parameter]:
     """The scales and shifts of these norm layers, or of all of a network's."""
     layers = layers.norm_layers if isinstance(layers, Network) else layers
@@ -217,20 +258,29 @@ def private_copy(model: nn.Module, share_parameters: bool = False) -> nn.Module:
     return copy.deepcopy(model, memo).eval()
 
 
-def weights_hash(model: nn.Module) -> bytes:
+def weights_hash(model: nn.Module, without: nn.Module | None = None) -> bytes:
     """SHA-256 of the parameters and buffers, whatever their device and memory layout."""
-    digest = hashlib.sha256()
-    for tensor in (*model.parameters(), *model.buffers()):
+    digest, left_out = hashlib.sha256(), set(() if without is None else without.parameters())
+    for tensor in (*(p for p in model.parameters() if p not in left_out), *model.buffers()):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
 @contextmanager
-def watching(modules: Iterable[nn.Module], hook: Callable[..., None]) -> Iterator[None]:
+def watching(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
     """Call `hook(module, inputs, output)` after each of these modules runs."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_hook(hook))
+        yield
+
+
+@contextmanager
+def entering(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+    """Call `hook(module, inputs)` before each of these modules runs. It may return other inputs."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(hook))
         yield
 
 

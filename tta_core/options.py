@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, Union, get_args, get_origin
@@ -85,6 +85,8 @@ def _is_a(value: Any, hint: Any) -> bool:
         return any(_is_a(value, member) for member in get_args(hint))
     if origin is Literal:
         return value in get_args(hint)
+    if origin is Sequence:
+        return isinstance(value, list | tuple) and all(_is_a(v, get_args(hint)[0]) for v in value)
     if hint in (int, float):
         return isinstance(value, int | hint) and not isinstance(value, bool)
     return hint is Any or isinstance(value, origin or hint or NoneType)

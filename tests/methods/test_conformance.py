@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from quick import trial
 
 from tta_core import Card, Method, list_methods
 from tta_core.conformance import CHECKS, Trial, check_method
@@ -16,14 +17,10 @@ from tta_core.network import norm_affine
 from tta_core.parts.losses import entropy
 
 
-def few_views(name):
-    return {"views": 2} if "views" in get_method(name).declared_options() else {}
-
-
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", list_methods())
 def test_method_conforms(name, check):
-    CHECKS[check](Trial(get_method(name), options=few_views(name)))
+    CHECKS[check](trial(name))
 
 
 @pytest.mark.parametrize("name", ["source", "alpha_bn", "eata", "sar", "rotta", "iabn", "rmt"])
@@ -34,13 +31,19 @@ def test_the_fused_kernels_conform_too(name, fuse_everything):
 def test_exemptions_are_pinned():
     table = cards().set_index("name")
     assert set(table.index[table.no_export != ""]) == {
-        *("adanpc", "cotta", "iabn", "lame", "memo", "note", "rmt", "ttaug")
+        *("adanpc", "cotta", "iabn", "lame", "memo", "note", "rmt", "ttaug"),
+        *("c_tpt", "dda", "dpe", "energy", "foa", "metanorm", "mt3", "single_sample"),
+        *("style_shift", "tda", "tpt", "vte", "zero"),
     }
     assert set(table.index[~table.static]) == {
         *("adacontrast", "adanpc", "cmf", "cotta", "deyo", "dua", "gtta", "memo", "note"),
         *("petta", "rmt", "roid", "rotta", "santa", "ttaug"),
+        *("c_tpt", "dda", "foa", "mt3", "tpt", "ttt", "ttt_plus_plus", "vte", "zero"),
     }
-    assert set(table.index[table.episodic]) == {"iabn", "memo", "ttaug"}
+    assert set(table.index[table.episodic]) == {
+        *("c_tpt", "dda", "energy", "iabn", "memo", "metanorm", "mt3", "single_sample"),
+        *("style_shift", "tpt", "ttaug", "vte", "zero"),
+    }
     assert set(table.index[table.filters]) == {
         *("deyo", "eata", "eta", "pseudo_label", "rdumb", "sar")
     }
@@ -133,6 +136,10 @@ class Remembers(Tent, register=False):
     card = replace(Tent.card, name="remembers", episodic=True)
 
 
+class ClaimsToBeFrozen(get_method("batch_norm"), register=False):
+    card = replace(get_method("batch_norm").card, name="claims", frozen=True)
+
+
 class KeepsHalfState(Tent):
     def setup(self):
         super().setup()
@@ -157,6 +164,7 @@ class KeepsHalfState(Tent):
         (ETA, {"redundancy": 0.05}, "filters_keep_some_samples_but_not_all"),
         (get_method("sar"), {"recovery_threshold": 0.2}, "learns_and_does_not_reset_in_a_loop"),
         (Remembers, {}, "an_episodic_method_keeps_nothing"),
+        (ClaimsToBeFrozen, {}, "a_frozen_method_predicts_the_same_from_a_cache"),
         (KeepsHalfState, {}, "runs_in_bfloat16"),
     ],
     ids=lambda value: getattr(value, "__name__", None),

@@ -11,12 +11,12 @@ import pytest
 import safetensors.torch
 import torch
 from methods.test_traces import TRACES, network
+from quick import trial
 from torch import nn
 
 from tta_core import Card, Method, adapt, catalogue, list_methods
 from tta_core.conformance.models import batches, classifier, source
 from tta_core.engine import precision
-from tta_core.method import get_method
 
 X = batches(4)
 
@@ -41,7 +41,14 @@ def test_importing_loads_no_heavy_package_and_keeps_the_allocator():
 
 
 def test_list_methods_filters_by_card():
-    assert list_methods(family="inference") == ["adanpc", "lame", "t3a"]
+    assert list_methods(family="inference") == [
+        "adanpc",
+        "dpe",
+        "lame",
+        "single_sample",
+        "t3a",
+        "tda",
+    ]
     assert list_methods(needs="labels", leaf="pseudo-labeling") == ["gtta", "rmt", "santa"]
     with pytest.raises(TypeError, match="no field 'famly'"):
         list_methods(famly="model")
@@ -115,10 +122,9 @@ def test_logits_are_found_in_tuples_and_dictionaries(wrap):
 
 @pytest.mark.parametrize("method", list_methods())
 def test_classes_masked_with_minus_infinity_still_adapt(method):
-    model, mask = classifier(), torch.tensor([0.0] * 7 + [-torch.inf] * 3)
+    model, mask = trial(method).model(), torch.tensor([0.0] * 7 + [-torch.inf] * 3)
     model.register_forward_hook(lambda layer, inputs, output: output + mask)
-    views = {"views": 2} if "views" in get_method(method).declared_options() else {}
-    tta = adapt(model, method, source=source(classes=7), **views)
+    tta = trial(method).adapter(model, source=source(classes=7))
     logits = torch.cat([tta(x) for x in X])
     assert not logits.isnan().any()
     assert logits.argmax(1).max() < 7

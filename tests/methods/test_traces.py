@@ -12,7 +12,8 @@ from tta_core import adapt, list_methods
 from tta_core.method import get_method
 
 TRACES = Path(__file__).parents[1] / "traces"
-CASES = [c for c in json.loads((TRACES / "cases.json").read_text()) if c["method"] != "tda"]
+ALL_CASES = json.loads((TRACES / "cases.json").read_text())
+CASES = [case for case in ALL_CASES if case["network"]]
 
 
 def network(kind):
@@ -55,8 +56,19 @@ def test_float32_through_the_fused_kernels_stays_close(case, fuse_everything):
     assert error.max() < 5e-2
 
 
+@pytest.mark.parametrize("batch_size", [1, 7])
+def test_tda_matches_the_reference(batch_size):
+    (case,) = (case for case in ALL_CASES if case["method"] == "tda")
+    trace = {name: torch.tensor(array) for name, array in np.load(TRACES / "tda.npz").items()}
+    model = nn.Linear(24, 10, bias=False).double()
+    model.weight.data = trace["text"]
+    tta = adapt(model, "tda", **case["options"])
+    outputs = torch.cat([tta(x) for x in trace["features"].split(batch_size)])
+    assert (outputs - trace["logits"]).abs().max() < 1e-5
+
+
 def test_cards_that_claim_reference_outputs_have_a_trace():
     claimed = {
         name for name in list_methods() if get_method(name).card.verified == "reference outputs"
     }
-    assert claimed == {case["method"] for case in CASES}
+    assert claimed == {case["method"] for case in ALL_CASES}

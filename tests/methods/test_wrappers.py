@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from quick import trial
 
 from tta_core import (
     Episodic,
@@ -79,7 +80,7 @@ def test_a_sliding_window_predicts_each_image_among_the_latest():
 
 @pytest.mark.parametrize("method", list_methods(episodic=False))
 def test_every_method_runs_in_a_sliding_window(method):
-    tta = adapt(classifier(), SlidingWindow(method), window=2, source=source())
+    tta = trial(SlidingWindow(method)).adapter(window=2)
     assert tta(X[0][:3]).isfinite().all()
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ import safetensors.torch
 import torch
 
 from tta_core.conformance import models
-from tta_core.conformance.trial import Trial, check, require, run
+from tta_core.conformance.trial import Trial, base, check, require, run
 
 
 @check
 def leaves_the_model_and_the_input_alone(trial: Trial) -> None:
     model = trial.model().train()
-    model.get_submodule("stem").eval().requires_grad_(False)
+    base(model).get_submodule("stem").eval().requires_grad_(False)
 
     def settings() -> list[Any]:
         modes = [(m.training, list(vars(m)), len(m._forward_hooks)) for m in model.modules()]
@@ -136,9 +137,20 @@ def never_sees_labels_or_the_future(trial: Trial) -> None:
 
 
 @check
+def a_frozen_method_predicts_the_same_from_a_cache(trial: Trial) -> None:
+    if trial.card.frozen:
+        expected = run(trial.adapter(), trial.batches(2, 8)).softmax(1)
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in ("cold", "warm"):
+                tta = trial.adapter(cache=folder, cuda_graph=False)
+                found = run(tta, trial.batches(2, 8)).softmax(1)
+                require(torch.allclose(found, expected, atol=1e-3), "its encoder is not frozen")
+
+
+@check
 def a_static_step_reads_nothing_back(trial: Trial) -> None:
     """The meta device holds no values, so any .item(), branch or boolean index fails there."""
     if trial.card.static:
-        tta = trial.adapter(models.classifier().to("meta"), check=False, cuda_graph=False)
+        tta = trial.adapter(trial.model().to("meta"), check=False, cuda_graph=False)
         logits = run(tta, models.batches(2))
         require(logits.is_meta and logits.shape == (64, 10), "the logits have the wrong shape")

@@ -31,6 +31,7 @@ KINDS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "GroupNorm": (lambda: nn.GroupNorm(2, WIDTH), (3, 8, 8)),
     "LayerNorm": (lambda: nn.LayerNorm([WIDTH, 8, 8]), (3, 8, 8)),
     "no norm layer": (nn.Identity, (3, 8, 8)),
+    "transformer": (lambda: nn.LayerNorm(WIDTH), (3, 8, 8)),
 }
 
 
@@ -60,6 +61,30 @@ class Tiny(nn.Module):
         return self.head(self.features(x) * ~blank)  # a black image gets a uniform prediction
 
 
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.project = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = self.project(self.norm(tokens)).chunk(3, -1)
+        return tokens + (query @ key.mT).softmax(-1) @ value
+
+
+class TinyTransformer(Tiny):
+    def __init__(self, kind: str, classes: int) -> None:
+        super().__init__(kind, classes)
+        self.stem = nn.Sequential(nn.Conv2d(3, WIDTH, 2, stride=2))
+        self.positions = nn.Parameter(0.1 * torch.randn(1 + 16, WIDTH))
+        self.block = nn.Sequential(Block(), Block())
+        self.neck = nn.Sequential(nn.Linear(WIDTH, FEATURES), nn.Dropout(0.5))
+
+    def features(self, x: Tensor) -> Tensor:
+        patches = self.stem(x.sub_(0.5)).flatten(2).mT
+        tokens = nn.functional.pad(patches, (0, 0, 1, 0)) + self.positions  # with a class token
+        return self.neck(self.block(tokens)[:, 0])
+
+
 def batches(count: int, size: int = 32, kind: str = "BatchNorm2d", seed: int = 1) -> list[Tensor]:
     """Inputs in [0, 1], each a few bands of random colour under noise."""
     generator, shape = torch.Generator().manual_seed(seed), KINDS[kind][1]
@@ -84,7 +109,7 @@ def _classifier(kind: str, classes: int) -> Tiny:
     """Random weights, scaled so that the median entropy is 0.3 of the greatest possible."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = Tiny(kind, classes).eval()
+        model = (TinyTransformer if kind == "transformer" else Tiny)(kind, classes).eval()
     (x,) = batches(1, 256, kind, seed=0)
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
@@ -95,4 +120,4 @@ def _classifier(kind: str, classes: int) -> Tiny:
     while entropy(scale * logits).median() > 0.3 * math.log(classes):
         scale *= 1.1
     model.head.weight *= scale
-    return model
+    return model.eval()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tta_core.conformance.models import KINDS
-from tta_core.conformance.trial import Trial, check, require, run
+from tta_core.conformance.trial import Trial, base, check, require, run
 from tta_core.method import REGISTRY
 
 
@@ -16,6 +16,8 @@ def serves_every_norm_layer_and_batch_size(trial: Trial) -> None:
     for kind in KINDS:
         lacks = {"batch_norm": "BatchNorm" not in kind, "norm": kind == "no norm layer"}
         lacks |= dict.fromkeys(["images", "pixels"], len(KINDS[kind][1]) != 3)
+        lacks["tokens"] = kind != "transformer"
+        lacks["maps"] = lacks["images"] or kind == "transformer"
         if any(lacks.get(need) for need in trial.card.needs):
             _require_helpful_refusal(trial, kind)
             continue
@@ -74,7 +76,7 @@ def filters_keep_some_samples_but_not_all(trial: Trial) -> None:
 
     for classes in (2, 10, 1000) if trial.card.filters else ():
         model = trial.model(classes=classes)
-        model.get_submodule("head").register_forward_hook(watch)
+        base(model).get_submodule("head").register_forward_hook(watch)
         tta, batches = trial.adapter(model, cuda_graph=False), trial.batches(8)
         run(tta, batches[:4])
         kept.clear()
@@ -89,7 +91,7 @@ def learns_and_does_not_reset_in_a_loop(trial: Trial) -> None:
     for classes in (2, 10, 1000) if learns else ():
         for sharpness in (1, 4):  # a very confident model must not look like a collapsed one
             model = trial.model(classes=classes)
-            model.get_parameter("head.weight").data *= sharpness
+            base(model).get_parameter("head.weight").data *= sharpness
             tta, at_source = trial.adapter(model), 0
             for x in trial.batches(10):
                 tta(x)

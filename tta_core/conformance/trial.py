@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from tta_core.card import Card
 from tta_core.conformance import models
+from tta_core.conformance.preparing import prepared
 from tta_core.method import Method
+from tta_core.network import Network
 
 Check = Callable[["Trial"], None]
 CHECKS: dict[str, Check] = {}
@@ -35,20 +37,18 @@ class Trial:
     def card(self) -> Card:
         return self.method.card
 
-    def model(self, kind: str = "BatchNorm2d", classes: int = 10) -> nn.Module:
-        return models.classifier(kind, classes).to(self.device)
+    def model(self, kind: str = "", classes: int = 10) -> nn.Module:
+        usual = "transformer" if "tokens" in self.card.needs else "BatchNorm2d"
+        return prepared(self.card.recipe, kind or usual, classes).to(self.device)
 
     def batches(self, count: int, size: int = 32, kind: str = "BatchNorm2d") -> list[Tensor]:
         return [x.to(self.device) for x in models.batches(count, size, kind)]
 
-    def adapter(
-        self, model: nn.Module | None = None, kind: str = "BatchNorm2d", **settings: Any
-    ) -> Method:
+    def adapter(self, model: nn.Module | None = None, kind: str = "", **settings: Any) -> Method:
         model = self.model(kind) if model is None else model
         if "source" in self.card.needs:
-            settings.setdefault(
-                "source", models.source(kind, len(model.get_parameter("head.weight")))
-            )
+            classes = len(base(model).get_parameter("head.weight"))
+            settings.setdefault("source", models.source(kind or "BatchNorm2d", classes))
         return self.method(model, **(self.options | settings))
 
     def same(self, ours: Tensor, theirs: Tensor) -> bool:
@@ -59,6 +59,10 @@ class Trial:
 
     def same_tensors(self, ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> bool:
         return ours.keys() == theirs.keys() and all(self.same(ours[k], theirs[k]) for k in ours)
+
+
+def base(model: nn.Module) -> nn.Module:
+    return Network(model).base
 
 
 def run(tta: Method, batches: Iterable[Tensor]) -> Tensor:

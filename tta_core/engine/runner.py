@@ -1,8 +1,10 @@
 """`self.net`: a private copy of the model, run as fast as is safe."""
 
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +12,11 @@ from torch import Tensor, nn
 
 from tta_core.engine import frozen
 from tta_core.engine.arena import Arena
+from tta_core.engine.feature_cache import FeatureCache
 from tta_core.engine.fusion import fuse_blocks
 from tta_core.engine.norm import Norm, Rule
 from tta_core.engine.precision import autocast, resolve_precision
-from tta_core.network import BatchNorm, Network, private_copy, weights_hash
+from tta_core.network import BatchNorm, Network, private_copy, watching, weights_hash
 from tta_core.task import logits_of
 
 
@@ -42,16 +45,14 @@ class Runner(Network):
         self.fast, self.compile = fast, compile
         self.layout = torch.contiguous_format
         self.norms: list[Norm] = []
+        self.cache: FeatureCache | None = None
         self._arena = Arena.shared()  # held, so that it lasts from step to step
         super().__init__(self._working_copy(), **names)
 
     def prepare(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """Inspect the model on two made-up inputs, and keep the fast path if it agrees there."""
-        example = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        if not dtype.is_floating_point:
-            example = torch.zeros_like(example, dtype=dtype)
-        self.model, self.layout = self._working_copy(), torch.contiguous_format
-        example = self.place(example)
+        self.model, self.layout, self.cache = self._working_copy(), torch.contiguous_format, None
+        example = self.place(_made_up(shape, dtype))
         try:
             expected = self.inspect(example)
         except RuntimeError as error:
@@ -66,10 +67,22 @@ class Runner(Network):
         self._run = torch.compile(self.model) if self.compile else self.model
 
     def __call__(self, x: Tensor) -> Tensor:
-        # A copy, since a model may change its input in place.
-        x = x.clone(memory_format=self.layout if x.ndim == 4 else torch.preserve_format)
+        return self._forward(x) if self.cache is None else self.head(self.cache(x))
+
+    def run(self, auxiliary: Callable[..., Any], *inputs: Any) -> Tensor:
+        """Call a network at the chosen precision."""
         with autocast(self.device, self.precision == "bf16"):
-            return logits_of(self._run(x)).to(self.dtype)
+            return logits_of(auxiliary(*inputs)).to(self.dtype)
+
+    def cache_features(self, folder: Path) -> None:
+        """From now on, keep the last layer's inputs on disk, if the logits follow from them."""
+        probe = self.place(_made_up(self.input_shape, self.input_dtype))[:1]
+        usable = self.head_gives_logits and self.features_name is None and probe.is_floating_point()
+        if usable and isinstance(self.head, nn.Linear) and not probe.is_meta:
+            key = hashlib.sha256(weights_hash(self.base, without=self.head))
+            key.update(f"{self.precision} {self.device.type} {self.input_shape}".encode())
+            path = folder / f"{key.hexdigest()[:32]}.sqlite"
+            self.cache = FeatureCache(path, torch.no_grad()(self._encode), probe)
 
     def place(self, x: Tensor) -> Tensor:
         """A batch on the model's device and in its dtype."""
@@ -110,6 +123,17 @@ class Runner(Network):
             for name, value in (running | self._calibrated(calibrate)).items():
                 plain.get_buffer(name).copy_(value)
         return plain
+
+    def _forward(self, x: Tensor) -> Tensor:
+        # A copy, since a model may change its input in place.
+        layout = self.layout if x.ndim == 4 else torch.preserve_format
+        return self.run(self._run, x.clone(memory_format=layout))
+
+    def _encode(self, x: Tensor) -> Tensor:
+        seen = []
+        with watching([self.head], lambda layer, inputs, output: seen.append(inputs[0])):
+            self._forward(x)
+        return seen[-1].flatten(1).to(self.dtype)
 
     def _calibrated(self, batches: Iterable[Tensor] | None) -> dict[str, Tensor]:
         """The statistics that each layer's rule used, pooled over the batches."""
@@ -187,6 +211,11 @@ class Runner(Network):
         # Wide enough for rounding, including the TF32 of a GPU's convolutions.
         tolerance = 1e-2 * expected.nan_to_num(0, 0, 0).abs().max().item()
         return torch.allclose(logits, expected, rtol=0, atol=tolerance)
+
+
+def _made_up(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    example = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return example if dtype.is_floating_point else torch.zeros_like(example, dtype=dtype)
 
 
 def _unwrapped(model: Any) -> nn.Module:

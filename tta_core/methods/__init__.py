@@ -30,6 +30,7 @@ def adapt(model: nn.Module, method: str | type[Method], **options: Any) -> Metho
     - `check=False`: skip the test for NaN and Inf, the one point where a step waits for a GPU.
     - `fast=False`: run the model's own layers in their own memory layout.
     - `compile`, `cuda_graph`: use `torch.compile`; replay whole steps as a CUDA graph.
+    - `cache`: a folder in which methods with a frozen encoder keep and share its features.
     """
     return get_method(method)(model, **options)
 

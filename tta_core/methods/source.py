@@ -12,6 +12,7 @@ class Source(Method):
         family="baseline",
         update="none",
         inference_data="sample-wise",
+        frozen=True,
         verified="reference outputs",
     )
 

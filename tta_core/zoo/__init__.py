@@ -1,15 +1,18 @@
 """Source models, with their preprocessing and class names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import nn
 
+from tta_core.prepared import Prepared
+from tta_core.text import PROMPT
 from tta_core.zoo.cifar import cifar_resnet
 from tta_core.zoo.classifier import Classifier
 from tta_core.zoo.digits import digits_cnn
 from tta_core.zoo.timm_models import timm_model
+from tta_core.zoo.vision_language import zero_shot
 
 __all__ = ["MODELS", "Classifier", "load_model"]
 
@@ -21,13 +24,26 @@ MODELS: dict[str, Callable[[str, bool], Classifier]] = {
 }
 
 
-def load_model(name: str, pretrained: bool = True) -> Classifier:
+def load_model(
+    name: str,
+    pretrained: bool = True,
+    *,
+    classes: Sequence[str] | None = None,
+    templates: str | Sequence[str] = PROMPT,
+) -> Classifier | Prepared:
     """A model in eval mode, on the CPU, that takes images in [0, 1].
 
     `name` is a key of `MODELS` or a timm id, with or without "timm/". With `pretrained=False`
     the weights are random (the same each time) and none are downloaded or trained.
+
+    With `classes`, `name` is a Hugging Face CLIP or SigLIP checkpoint or its folder, and the model
+    compares an image with each class's name in the `templates`.
     """
+    if classes is None and templates != PROMPT:
+        raise ValueError("templates= needs classes=, the names to put in them.")
     # Layers can only draw their initial weights from the global generator, so borrow it.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
+        if classes is not None:
+            return zero_shot(str(name), pretrained, classes, templates).eval()
         return MODELS.get(name, timm_model)(name, pretrained).eval()

@@ -14,7 +14,12 @@ def timm_model(name: str, pretrained: bool) -> Classifier:
         timm_id = "hf-hub:" + timm_id.removeprefix("hf-hub:")
     elif not timm.is_model(timm_id):
         raise ValueError(f"Unknown model {name!r}: see tta_core.zoo.MODELS and timm.list_models().")
-    network: Any = timm.create_model(timm_id, pretrained=pretrained)
+    try:
+        network: Any = timm.create_model(timm_id, pretrained=pretrained)
+    except KeyError as error:  # a configuration of another library's
+        raise ValueError(
+            f"{name} is not a timm checkpoint. For CLIP or SigLIP, add classes=[names]."
+        ) from error
 
     class_names = network.pretrained_cfg.get("label_names")
     if not class_names and (subset := infer_imagenet_subset(network)):

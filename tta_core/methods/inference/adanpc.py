@@ -29,6 +29,7 @@ class AdaNPC(Method):
         update="on-the-fly",
         needs=("features", "source", "labels"),
         static=False,
+        frozen=True,
         verified="equations",
         no_export="it predicts from a memory of features",
     )

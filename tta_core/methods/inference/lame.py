@@ -31,6 +31,7 @@ class LAME(Method):
         update="on-the-fly",
         inference_data="batch-wise",
         needs=("features",),
+        frozen=True,
         verified="reference outputs",
         no_export="each prediction depends on the rest of its batch",
     )

@@ -28,6 +28,7 @@ class T3A(Method):
         leaf="batch-wise",
         update="on-the-fly",
         needs=("features",),
+        frozen=True,
         verified="reference outputs",
     )
     supports_per_class: int | None = option(None, search=(1, 100), within=(1, 10_000))  # M

@@ -19,6 +19,7 @@ def wrap(
     name = f"{wrapper.__name__}({base.card.name if 'card' in vars(base) else base.__name__})"
     if issubclass(base, behaviour):
         raise ValueError(f"{name}: {base.card.name} already is one.")
+    card["frozen"] = base.card.frozen and "card" in vars(base)
     members = {
         "card": replace(base.card, name=name, title=name, **card),
         "_maker": staticmethod(lambda: partial(_make, wrapper, base._maker())),

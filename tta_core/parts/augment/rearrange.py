@@ -55,10 +55,12 @@ def draw_crop_flip(x: Tensor, rng: np.random.Generator) -> Callable[[Tensor, sli
     return lambda block, rows: apply_where(crop(block, places[rows]), flipped[rows], mirror)
 
 
-def draw_boxes(n: int, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+def draw_boxes(
+    n: int, height: int, width: int, rng: np.random.Generator, least_area: float = 0.08
+) -> np.ndarray:
     """(top, left, height, width) of the first of ten tries that fits, else of a central box."""
     full = np.array([height, width])
-    area = height * width * rng.uniform(0.08, 1, (n, 10, 1))
+    area = height * width * rng.uniform(least_area, 1, (n, 10, 1))
     aspect = (4 / 3) ** rng.uniform(-1, 1, (n, 10, 1))
     tries = np.sqrt(area * aspect ** np.array([-1, 1])).round().astype(int)
     fits = ((tries > 0) & (tries <= full)).all(2)

@@ -1,0 +1,1 @@
+"""Methods that change the text or the tokens which steer a frozen model."""

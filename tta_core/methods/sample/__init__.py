@@ -1,0 +1,1 @@
+"""Methods that move the input, or its features, back towards the source."""

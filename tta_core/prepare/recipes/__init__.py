@@ -1,0 +1,1 @@
+"""The recipes, each named after the method that it prepares for."""
