@@ -12,6 +12,11 @@ from tta_core.evaluation.experiments import Experiment
 from tta_core.method import get_method
 from tta_core.streams import corruptions
 
+LIVE_ONLY = (
+    *("ttt", "ttt_plus_plus", "ttn", "bacs", "mt3", "arm_bn", "metanorm", "single_sample"),
+    *("dda", "style_shift", "energy", "foa", "tpt", "c_tpt", "zero", "vte"),
+    *("prompt_ensemble", "descriptions", "tda", "dpe"),
+)
 SMALL = stream("digits-c", images=200, corruptions=["contrast", "shot_noise"], batch_size=40)
 TINY = Experiment("digits-cnn", ("source", "tent"), SMALL, 2, "fp32", replace(SMALL, images=300))
 
@@ -134,9 +139,9 @@ def test_only_all_goes_past_the_time_budget(command, runs, monkeypatch):
     assert len(runs) == 5
 
 
-def test_every_method_has_a_recorded_result():
+def test_the_methods_without_a_recorded_result_are_pinned():
     declared = {name for experiment in EXPERIMENTS.values() for name in experiment.methods}
-    assert declared == set(list_methods())
+    assert set(list_methods()) - declared == set(LIVE_ONLY)
 
 
 def test_the_declared_experiments_are_valid_from_any_directory(tmp_path, monkeypatch):
@@ -146,5 +151,6 @@ def test_the_declared_experiments_are_valid_from_any_directory(tmp_path, monkeyp
         assert set(experiment.methods) <= set(list_methods())
         for profile, kind in [("default", "regenerated"), ("paper", "released")]:
             runs = results.declared_runs(name, profile, None)
-            assert len({run.path for run in runs}) == len(experiment.methods) * experiment.seeds
+            seeds = sum(map(runs[0].experiment.seeds_of, experiment.methods))
+            assert len({run.path for run in runs}) == seeds
             assert runs[0].experiment.stream.dataset.kind == kind

@@ -1,8 +1,10 @@
 """The recorded experiments, each declared once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tta_core.evaluation.entries import Choice
+from tta_core.prepared import ZERO_SHOT
 from tta_core.streams import Stream, stream
 
 
@@ -14,6 +16,21 @@ class Experiment:
     seeds: int
     precision: str
     paper_stream: Stream  # the papers' size, on the released archive
+    costliest: tuple[str, ...] = ()  # these get the first seed alone
+    recipe: str = ""  # for `prepare`, on the stream's training images; or "zero-shot"
+    preparation: dict[str, Any] = field(default_factory=dict, hash=False)  # its arguments
+    variants: dict[str, Choice] = field(default_factory=dict, hash=False)  # labels with options
+    protocol: str = "online"
+
+    @property
+    def model_name(self) -> str:
+        return self.model if self.recipe in ("", ZERO_SHOT) else f"{self.model}+{self.recipe}"
+
+    def choice(self, label: str) -> Choice:
+        return self.variants.get(label, label)
+
+    def seeds_of(self, label: str) -> int:
+        return 1 if label in self.costliest else self.seeds
 
 
 _CIFAR = Experiment(
@@ -37,7 +54,7 @@ _CIFAR = Experiment(
 )
 _IMAGENET = Experiment(
     model="timm/resnet50.tv_in1k",
-    methods=("source", "batch_norm", "tent", "eata"),
+    methods=("source", "batch_norm", "tent", "eata", "roid", "t3a", "lame"),
     stream=stream("imagenet-c", order="continual", images=1000, severity=5),
     seeds=1,
     precision="auto",
@@ -53,22 +70,32 @@ _BATCH_METHODS = (
 )
 _LAGGING_METHODS = ("source", "batch_norm", "ema_bn", "note", "rotta", "petta", "adacontrast")
 _ONE_IMAGE_METHODS = ("source", "batch_norm", "prior_bn", "iabn", "dua", "ttaug", "memo")
+_ONE_OF_EACH_KIND = ("gaussian_noise", "defocus_blur", "snow", "contrast")
+_COSTLIEST = ("cotta", "rmt", "gtta", "adacontrast", "santa", "dua", "memo")
 
 
 def _cifar(methods: tuple[str, ...], images: int, **changes: Any) -> Experiment:
-    ours, papers = replace(_CIFAR.stream, images=images, **changes), _CIFAR.paper_stream
-    return replace(
-        _CIFAR, methods=methods, stream=ours, seeds=1, paper_stream=replace(papers, **changes)
-    )
+    ours = replace(_CIFAR.stream, images=images, **changes)
+    papers = replace(_CIFAR.paper_stream, **changes)
+    costliest = tuple(name for name in methods if name in _COSTLIEST)
+    return replace(_CIFAR, methods=methods, stream=ours, paper_stream=papers, costliest=costliest)
 
 
 EXPERIMENTS = {
     "cifar10-continual": _CIFAR,
     "cifar10-continual-fp32": replace(_CIFAR, precision="fp32", seeds=1),
     "cifar10-methods": _cifar(_BATCH_METHODS, 2000),
-    "cifar10-long": _cifar(_LAGGING_METHODS, 10_000, corruptions=("gaussian_noise",)),
+    "cifar10-long": replace(
+        _cifar(_LAGGING_METHODS, 10_000, corruptions=("gaussian_noise",)), seeds=1
+    ),
     "cifar10-one-image": _cifar(_ONE_IMAGE_METHODS, 100, batch_size=1),
     "imagenet-continual": _IMAGENET,
     "imagenet-continual-fp32": replace(_IMAGENET, precision="fp32", methods=("tent",)),
+    "imagenet-vit": replace(
+        _IMAGENET,
+        model="timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
+        methods=("source", "tent", "eata", "t3a", "lame"),
+        stream=stream("imagenet-c", images=128, corruptions=_ONE_OF_EACH_KIND, batch_size=16),
+    ),
 }
 PROFILES = ("default", "paper")

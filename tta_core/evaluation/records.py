@@ -17,7 +17,9 @@ class UnreadableRecord(ValueError):
     """A record that is damaged, contradicts itself or has another format."""
 
 
-def declare(model: str, entry: Entry, stream: Stream, precision: str) -> dict[str, Any]:
+def declare(
+    model: str, entry: Entry, stream: Stream, precision: str, protocol: str
+) -> dict[str, Any]:
     """What a run is, as far as can be said without its data, weights or hardware."""
     return {
         "model": model,
@@ -28,7 +30,7 @@ def declare(model: str, entry: Entry, stream: Stream, precision: str) -> dict[st
         "stream": stream.describe(),
         "precision": precision,
         "corrupt_revision": corruptions.REVISION if stream.dataset.kind == "regenerated" else None,
-    }
+    } | ({} if protocol == "online" else {"protocol": protocol})
 
 
 def key_of(declared: dict[str, Any], found: dict[str, Any]) -> str:

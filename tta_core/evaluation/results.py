@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+from torch import nn
+
 from tta_core.evaluation import records
 from tta_core.evaluation.entries import Entry, as_json, entries
 from tta_core.evaluation.experiments import EXPERIMENTS, PROFILES, Experiment
@@ -12,6 +15,8 @@ from tta_core.evaluation.records import Record
 from tta_core.evaluation.runner import Runner
 from tta_core.evaluation.sweep import seed_list
 from tta_core.evaluation.tables import to_frame
+from tta_core.prepare import RECIPES, prepare
+from tta_core.prepared import ZERO_SHOT
 from tta_core.zoo import load_model
 
 if TYPE_CHECKING:
@@ -37,8 +42,13 @@ class DeclaredRun:
         except records.UnreadableRecord as error:
             raise MissingRecords(str(error)) from error
         stream = replace(self.experiment.stream, seed=self.seed)
-        now = records.declare(self.experiment.model, self.entry, stream, self.experiment.precision)
-        changed = [name for name, value in now.items() if record["declared"].get(name) != value]
+        experiment, then = self.experiment, record["declared"]
+        settings = experiment.precision, experiment.protocol
+        now = records.declare(experiment.model_name, self.entry, stream, *settings)
+        changed = [name for name in now | then if then.get(name) != now.get(name)]
+        if experiment.recipe in RECIPES:
+            wanted = RECIPES[experiment.recipe].settings(experiment.preparation)
+            changed += [k for k, v in wanted.items() if record["preparation"].get(k, v) != v]
         # An option that was added since leaves a record current; a default that moved does not.
         defaults, then = as_json(self.entry.method.check_options({})), record["found"]["defaults"]
         changed += [name for name, value in defaults.items() if then.get(name, value) != value]
@@ -69,18 +79,26 @@ def declared_runs(name: str, profile: str, root: str | Path | None) -> list[Decl
         raise ValueError(f"Unknown profile {profile!r}; choose from {', '.join(PROFILES)}.")
     experiment = EXPERIMENTS[name]
     if profile == "paper":
-        experiment, name = replace(experiment, stream=experiment.paper_stream), f"{name}-paper"
+        experiment = replace(experiment, stream=experiment.paper_stream, costliest=())
+        name = f"{name}-paper"
     folder = Path(root or results_dir()) / name
     return [
         DeclaredRun(experiment, entry, seed, folder / f"{entry.label}-seed{seed}.json")
-        for entry in entries(experiment.methods)
+        for entry in entries({label: experiment.choice(label) for label in experiment.methods})
         if entry.label in experiment.methods
-        for seed in seed_list(experiment.seeds, experiment.stream)
+        for seed in seed_list(experiment.seeds_of(entry.label), experiment.stream)
     ]
 
 
-def runner_for(experiment: Experiment) -> Runner:
-    return Runner(load_model(experiment.model), experiment.stream, experiment.precision, None)
+def runner_for(experiment: Experiment, train: bool = True, cache: bool | None = None) -> Runner:
+    stream, recipe, precision = experiment.stream, experiment.recipe, experiment.precision
+    classes = stream.dataset.class_names if recipe == ZERO_SHOT else None
+    model: nn.Module = load_model(experiment.model, classes=classes)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    if recipe and classes is None:
+        data, options = stream if recipe in RECIPES else None, experiment.preparation
+        model = prepare(model, recipe, data, precision=precision, train=train, **options)
+    return Runner(model, stream, precision, None, experiment.protocol, cache)
 
 
 def recorded(name: str, profile: str = "default", root: str | Path | None = None) -> "pd.DataFrame":

@@ -4,34 +4,49 @@ import copy
 import gc
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, groupby, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tta_core.downloads import data_dir
 from tta_core.engine.precision import resolve_precision
 from tta_core.evaluation import records
 from tta_core.evaluation.entries import Entry, as_json
 from tta_core.evaluation.fingerprint import LIBRARY, fingerprint, weights_digest
 from tta_core.evaluation.metrics import Tally
 from tta_core.evaluation.records import Record
+from tta_core.method import Method
 from tta_core.methods import adapt
+from tta_core.prepared import ZERO_SHOT
 from tta_core.streams import Stream
+from tta_core.streams.reader import Step
 
 Device = str | torch.device | None
+PROTOCOLS = ("online", "offline")
 LARGE = 10**6  # parameters
 
 
 class Runner:
     """What the runs of one model on one stream share: data, device and digests."""
 
-    def __init__(self, model: nn.Module, stream: Stream, precision: str, device: Device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        stream: Stream,
+        precision: str,
+        device: Device = None,
+        protocol: str = "online",
+        cache: bool | None = None,
+    ) -> None:
+        if protocol not in PROTOCOLS:
+            raise ValueError(f"protocol must be 'online' or 'offline', not {protocol!r}.")
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module (see load_model), got {model!r}.")
         if not isinstance(stream, Stream):
@@ -47,6 +62,9 @@ class Runner:
         name = getattr(model, "name", None)
         self.name = name if isinstance(name, str) else type(model).__name__
         self.original, self.stream, self.precision = model, stream, precision
+        self.protocol = protocol
+        cache = getattr(model, "recipe", None) == ZERO_SHOT if cache is None else cache
+        self.cache = data_dir() / "cache" / "features" if cache else None
         self.in_place = all(tensor.device == self.device for tensor in tensors)
         self.reader = stream.open()
         self.data_seconds = 0.0
@@ -79,7 +97,7 @@ class Runner:
     def identify(self, entry: Entry, seed: int) -> Record:
         """The head of a run's record: what was asked for, what was found here, and their key."""
         stream = replace(self.stream, seed=seed)
-        declared = records.declare(self.name, entry, stream, self.precision)
+        declared = records.declare(self.name, entry, stream, self.precision, self.protocol)
         if entry.method not in self._method_code:
             self._method_code[entry.method] = fingerprint(entry.method)
         found = self._shared | {"method_code": self._method_code[entry.method]}
@@ -99,22 +117,14 @@ class Runner:
         head = self.identify(entry, seed)
         source = self.source if "source" in entry.method.card.needs else None
         settings = {"source": source, "seed": seed, "precision": self.precision}
-        tta = adapt(self.model, entry.method, **settings, **entry.options)
-        tally, segment = Tally(self.stream), 0
-        steps = self.reader.steps(replace(self.stream, seed=seed))
-        title = f"{entry.label}, seed {seed}"
-        for _ in tqdm(range(len(self.stream))[:batches], title, leave=False, disable=None):
-            with self._handling_data():
-                step = next(steps)
-                images = step.pixels.to(self.device).float().div_(255)
-            started = time.perf_counter()
-            if self.stream.order == "reset" and step.segment != segment:
-                tta.reset()
-            segment = step.segment
-            logits = tta(images).detach().cpu()  # the copy waits for a GPU to finish
-            seconds = time.perf_counter() - started
+        tta = adapt(self.model, entry.method, cache=self.cache, **settings, **entry.options)
+        tally, title = Tally(self.stream), f"{entry.label}, seed {seed}"
+        scored = islice(self._play(tta, replace(self.stream, seed=seed)), batches)
+        for step, logits, seconds in tqdm(scored, title, len(self.stream), False, disable=None):
             self._check_classes(logits)
             tally.add(step, logits, seconds)
+        if preparation := getattr(self.original, "preparation", None):
+            head["preparation"] = preparation
         return head | {
             "precision": tta.precision,
             "options": as_json(tta.options),
@@ -122,6 +132,41 @@ class Runner:
             "domains": tally.by_domain(),
             "timeline": tally.timeline,
         }
+
+    def _play(self, tta: Method, stream: Stream) -> Iterator[tuple[Step, Tensor, float]]:
+        """Each batch with its logits and their cost. Offline, a stretch is first seen whole."""
+        rehearsal = groupby(self._steps(stream), lambda step: step.segment)
+        for segment, steps in groupby(self._steps(stream), lambda step: step.segment):
+            if stream.order == "reset" and segment:
+                tta.reset()
+            offline, owed = self.protocol == "offline", 0.0
+            for step in next(rehearsal)[1] if offline else ():
+                owed += self._timed(tta, tta, step)[1]
+            for step in steps:
+                logits, seconds = self._timed(tta, tta.predict if offline else tta, step)
+                yield step, logits, seconds + owed
+                owed = 0.0
+
+    def _steps(self, stream: Stream) -> Iterator[Step]:
+        steps = self.reader.steps(stream)
+        for _ in range(len(stream)):
+            with self._handling_data():
+                step = next(steps)
+            yield step
+
+    def _timed(
+        self, tta: Method, call: Callable[[Tensor], Tensor], step: Step
+    ) -> tuple[Tensor, float]:
+        """Cached features count at what they once cost, so that the order of runs is no matter."""
+
+        def clock() -> float:
+            return time.perf_counter() + (tta.net.cache.seconds_saved if tta.net.cache else 0)
+
+        with self._handling_data():
+            images = step.pixels.to(self.device).float().div_(255)
+        started = clock()
+        logits = call(images).detach().cpu()  # the copy waits for a GPU to finish
+        return logits, clock() - started
 
     def _check_classes(self, logits: Tensor) -> None:
         dataset = self.stream.dataset

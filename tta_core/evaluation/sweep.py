@@ -30,19 +30,25 @@ def evaluate(
     store: str | Path | None = None,
     precision: str = "auto",
     device: Device = None,
+    protocol: str = "online",
+    cache: bool | None = None,
 ) -> "pd.DataFrame":
-    """Score each method online, with a row for each method, seed and domain.
+    """Score each method, with a row for each method, seed and domain.
 
     `methods` holds names, classes or (either, options) pairs, or maps labels to those; the
     unadapted model is always added as "source". `seeds` is a list, or how many to count up from
     the stream's own. A seed shuffles the stream and seeds the method. `store` is a folder of
     records to reuse and add to. `device` defaults to a GPU if there is one; `model` stays put.
 
+    The "online" `protocol` scores what a method returns as it adapts. "offline" lets it adapt on a
+    whole domain, and then scores it on the same images without adapting. With `cache`, methods
+    with a frozen encoder share its features on disk; by default a zero-shot model's do.
+
     `attrs["data_share"]` of the result is the share of this call's time spent on handling data.
     """
     started = time.perf_counter()
     compared = entries(methods)
-    runner = Runner(model, stream, precision, device)
+    runner = Runner(model, stream, precision, device, protocol, cache)
     runs = list(product(compared, seed_list(seeds, stream)))
     # Missing data, or a store that cannot be made, should not come to light after hours.
     keys = [runner.identify(entry, seed)["key"] for entry, seed in runs]

@@ -17,7 +17,7 @@ from tta_core.streams.spec import whole_number
 if TYPE_CHECKING:
     import pandas as pd
 
-SETTING = ["model", "stream", "data", "order", "precision", "setup"]
+SETTING = ["model", "stream", "data", "order", "protocol", "precision", "setup"]
 INTERVAL = ["low", "high", "interval"]
 
 
@@ -29,6 +29,7 @@ def to_frame(runs: Sequence[tuple[str, Record]]) -> pd.DataFrame:
         {"method": label, "seed": record["declared"]["seed"], "domain": row["domain"]}
         | {metric: float(row[metric]) for metric in ("error", "ece", "nll", "seconds")}
         | {"images": row["images"], "severity": row["severity"]}
+        | {"preparation_seconds": record.get("preparation", {}).get("seconds", 0.0)}
         | setting
         | {"record": record["key"]}
         for label, record in runs
@@ -71,6 +72,7 @@ def summarize(results: pd.DataFrame, by: str | Sequence[str] = ()) -> pd.DataFra
             | {"error": _by_seed(rows, "error").mean(), "low": low, "high": high}
             | {metric: _by_seed(rows, metric).mean() for metric in ("ece", "nll")}
             | {"seconds": rows["seconds"].sum() / seeds, "images": rows["images"].sum() // seeds}
+            | {"preparation_seconds": rows["preparation_seconds"].iloc[0]}
             | {"seeds": seeds, "interval": interval}
             | labels
         )
@@ -111,6 +113,7 @@ def _setting(record: Record) -> dict[str, Any]:
         "stream": stream["dataset"],
         "data": stream["data"],
         "order": stream["order"],
+        "protocol": declared.get("protocol", "online"),
         "precision": record["precision"],
         "setup": digest(but_seed, found["weights"], found["data"]),
     }
