@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from benchmarks import methods
 from benchmarks.log import Log, show
 from benchmarks.workloads import FULL_WORK, WORKLOADS, declared
 from tta_core import adapt, list_methods, load_model
-from tta_core.conformance import check_method, models
+from tta_core.conformance import Trial, check_method, models
 from tta_core.method import get_method
 
-FEW_VIEWS = {"views": 2}
+
+def cheap(method: str) -> dict[str, Any]:
+    views = {} if method in ("tda", "dpe") else {"views": 2}
+    return declared(method, views | {"population": 4, "start": 2, "moves": 2})
 
 
 def agrees_with_the_cpu(method: str, device: str, **settings: Any) -> None:
@@ -24,13 +28,14 @@ def agrees_with_the_cpu(method: str, device: str, **settings: Any) -> None:
     resnet = load_model("cifar10-resnet20", pretrained=False)
     images = list(torch.rand(7, 8, 3, 32, 32, generator=torch.Generator().manual_seed(0)))
     labelled = list(zip(images[5:], (torch.arange(16) % 10).split(8), strict=True))
-    options = declared(method, FULL_WORK | FEW_VIEWS | {"update_every": 16})
+    options = declared(method, FULL_WORK | {"update_every": 16}) | cheap(method)
     if method in ("cotta", "rmt"):  # Adam on all weights turns rounding into whole steps
         options["optimizer"] = "sgd"
-    for model, batches, source in (
-        (models.classifier(), models.batches(5), models.source()),
-        (resnet, images[:5], labelled),
-    ):
+    card = get_method(method).card
+    cases = [(Trial(get_method(method)).model(), models.batches(5), models.source())]
+    if not card.recipe and "tokens" not in card.needs:
+        cases.append((resnet, images[:5], labelled))
+    for model, batches, source in cases:
         on_cpu = adapt(model, method, source=source, **options)
         on_gpu = adapt(model.to(device), method, source=source, **options, **settings)
         for x in [*batches, batches[0][:7]]:
@@ -53,7 +58,10 @@ def main() -> int:
 
     checks: dict[str, Callable[[], None]] = {}
     for name in args.methods:
-        options = declared(name, FEW_VIEWS)
+        if name == "foa" and not find_spec("cmaes"):
+            print("skip foa: cmaes is not installed")
+            continue
+        options = cheap(name)
         checks[f"{name} conforms"] = partial(check_method, name, args.device, **options)
         checks[f"{name} agrees"] = agrees = partial(agrees_with_the_cpu, name, args.device)
         if on_gpu and get_method(name).card.static:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from benchmarks.peer import peer_step
 from benchmarks.processes import peak_gigabytes
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SIGLIP, Workload
 from tta_core import adapt, evaluate, load_model, stream
 from tta_core.engine.allocator import keep_freed_memory
-from tta_core.method import Method
+from tta_core.method import Method, get_method
+from tta_core.prepare import prepare
+from tta_core.prepared import ZERO_SHOT
 from tta_core.streams import image_set
 
 # Arguments of `adapt`, apart from "tuned" (the allocator), "peer" and "evaluate".
@@ -40,7 +42,20 @@ CONTESTANTS: dict[str, dict[str, Any]] = {
 
 def save_model(name: str, path: Path) -> None:
     """Drawing a large network's weights takes seconds, and reading them back does not."""
-    torch.save(load_model(name, pretrained=False), path)
+    classes = list("0123456789") if name == SIGLIP[0] else None
+    torch.save(load_model(name, pretrained=False, classes=classes), path)
+
+
+def made_ready(model: Any, method: str) -> Any:
+    """With the auxiliary network that the method needs. Its speed does not depend on training."""
+    recipe = get_method(method).card.recipe
+    if recipe in ("", ZERO_SHOT):
+        return model
+    if recipe == "dda":
+        return prepare(model, recipe)
+    x = torch.rand(8, *model.input_size, generator=torch.Generator().manual_seed(0))
+    data = x, torch.arange(8), torch.arange(8) % 4
+    return prepare(model, recipe, data, cache=False, epochs=int(recipe == "bacs"), lr=0)
 
 
 def measure(
@@ -50,7 +65,7 @@ def measure(
     settings = dict(CONTESTANTS[contestant])
     if settings.pop("tuned", False):
         keep_freed_memory()
-    model = torch.load(saved, weights_only=False).to(device)
+    model = made_ready(torch.load(saved, weights_only=False).to(device), method)
     if settings.pop("evaluate", False):
         seconds = _through_evaluate(model, method, workload, device)
         return {"seconds": seconds, "peak GB": peak_gigabytes(device)}

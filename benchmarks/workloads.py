@@ -8,8 +8,10 @@ from typing import Any
 from benchmarks.peer import PEER_METHODS
 from tta_core import list_methods
 from tta_core.method import get_method
+from tta_core.needs import MEANINGS
+from tta_core.prepared import ZERO_SHOT
 
-ONE_IMAGE = ("memo", "ttaug", "dua")
+ONE_IMAGE = ("memo", "ttaug", "dua", "ttt", "mt3", "dda", "tpt", "c_tpt", "zero", "vte")
 REPRESENTATIVE = ("tent", "eata", "t3a")  # also timed at batch 1 and through `evaluate`
 
 # Random weights are unsure of everything. With the filters open, every step does all its work.
@@ -22,6 +24,7 @@ FULL_WORK = {
     "confidence_threshold": 1.1,  # CoTTA always averages over its views
     "vote_after": 1,  # AdaContrast's neighbours vote from the second step
     "warm_up": False,  # RMT
+    "queue_size": 2,  # TTT++ aligns from the second step
     "mix": "variance",  # α-BN, as the peer has it
 }
 
@@ -50,6 +53,8 @@ class Workload:
 
     def options(self, method: str) -> dict[str, Any]:
         sizes = {"views": self.one_image_views if method in ONE_IMAGE else self.views}
+        if method in ("tda", "dpe"):  # which take one view by default
+            sizes = {}
         if method in ("rotta", "petta", "note"):
             sizes |= {"memory_size": self.memory, "update_every": self.memory}
         return declared(method, FULL_WORK | sizes)
@@ -60,8 +65,14 @@ class Workload:
         return every // math.gcd(every, self.images(method))
 
     def obstacle(self, method: str) -> str:
-        if "vit" in self.model and "batch_norm" in get_method(method).card.needs:
-            return "it needs BatchNorm"
+        card, convolutional = get_method(method).card, "resnet" in self.model
+        for need in card.needs:
+            if need in (["tokens"] if convolutional else ["batch_norm", "maps"]):
+                return f"it needs {MEANINGS[need]}"
+        if card.recipe and (card.recipe == ZERO_SHOT) != (self.model == SIGLIP[0]):
+            return f"it needs a model of the kind {card.recipe!r}"
+        if method == "dda" and self.model != RESNET20[0]:
+            return "its diffusion model draws CIFAR-10"
         if method == "adanpc" and self.classes > 100:
             return f"it needs source images of all {self.classes} classes"
         return ""
@@ -75,6 +86,8 @@ def declared(method: str, options: dict[str, Any]) -> dict[str, Any]:
 
 RESNET20, RESNET50 = ("cifar10-resnet20", 10), ("timm/resnet50.tv_in1k", 1000)
 VIT = ("timm/vit_base_patch16_224.augreg2_in21k_ft_in1k", 1000)
+SIGLIP = ("google/siglip-base-patch16-224", 10)
+ON_TEXT = ["source", "tda", "dpe", "zero", *list_methods(recipe=ZERO_SHOT)]
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -82,6 +95,7 @@ WORKLOADS = {
         Workload("resnet20-200", *RESNET20, 200, list_methods(), evaluate_batches=25),
         Workload("resnet20-1", *RESNET20, 1, REPRESENTATIVE, evaluate_batches=500),
         Workload("resnet50-8", *RESNET50, 8, PEER_METHODS, views=4, one_image_views=8, memory=8),
-        Workload("vit-2", *VIT, 2, PEER_METHODS, views=4, one_image_views=4, memory=2),
+        Workload("vit-2", *VIT, 2, [*PEER_METHODS, "foa"], views=4, one_image_views=4, memory=2),
+        Workload("siglip-2", *SIGLIP, 2, ON_TEXT, one_image_views=4),
     )
 }

@@ -68,7 +68,7 @@ def test_only_doubts_about_a_placement_are_marked():
 
 def test_published_figures_name_their_origin():
     quoted = survey.published("imagenet-continual")
-    assert list(quoted["method"]) == ["source", "batch_norm", "tent", "eata"]
+    assert list(quoted["method"]) == ["source", "batch_norm", "tent", "eata", "lame", "roid"]
     assert quoted["error"].between(0, 1).all() and quoted["origin"].notna().all()
 
 
