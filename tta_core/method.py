@@ -330,6 +330,8 @@ class Method(Learner):
         return logits
 
     def _whole_batch(self, x: Tensor) -> Tensor:
+        if not self._learning:  # a graph holds the step that learns
+            return self._eagerly(x)
         if self._settings["cuda_graph"] and self._graph is None:
             self._graph = GraphedStep(self._eagerly, self.state, x)
         return (self._graph or self._eagerly)(x)

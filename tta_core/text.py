@@ -42,7 +42,7 @@ class Text(nn.Module):
         # Two prompts first differ at their first different word, whatever the tokenizer adds.
         ids = self.ids(["a", "the", f"{context} a", f"{context} the"])
         start, end = (ids[::2] != ids[1::2]).byte().argmax(1).tolist()
-        if end <= start:
+        if end <= start or not context.strip():  # a tokenizer may count a space
             raise ValueError(f"context must hold at least one word, not {context!r}.")
         return start, ids[2, start:end]
 

@@ -1,6 +1,7 @@
 """A frozen encoder's features on disk, by weights and by image, for any number of runs to share."""
 
 import hashlib
+import itertools
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -15,16 +16,18 @@ TABLE = "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, vector BLO
 
 class FeatureCache:
     def __init__(self, path: Path, encode: Callable[[Tensor], Tensor], probe: Tensor) -> None:
-        """A model's code can change while its weights do not, so `probe` is encoded anew, and the
-        cache emptied if it disagrees."""
-        self.path, self.encode = path, encode
+        """A model's code can change while its weights do not, so `probe` is encoded anew. A file
+        that disagrees is left to the code that wrote it, which may still be running."""
+        self.encode = encode
         self.seconds_saved = 0.0  # what the features that were found once took to compute
         path.parent.mkdir(parents=True, exist_ok=True)
-        fresh, stored = encode(probe), self(probe)
-        if fresh.shape != stored.shape or (fresh - stored).norm() > 1e-4 * fresh.norm():
-            with self._opened() as table:
-                table.execute("DELETE FROM features")
-            self(probe)
+        fresh = encode(probe)
+        for number in itertools.count():
+            self.path = path.with_stem(f"{path.stem}-{number}") if number else path
+            new, stored = not self.path.exists(), self(probe)
+            differs = fresh.shape != stored.shape or (fresh - stored).norm() > 1e-4 * fresh.norm()
+            if new or not differs:
+                break
         self.seconds_saved = 0.0
 
     def __call__(self, x: Tensor) -> Tensor:

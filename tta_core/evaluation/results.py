@@ -46,9 +46,10 @@ class DeclaredRun:
         settings = experiment.precision, experiment.protocol
         now = records.declare(experiment.model_name, self.entry, stream, *settings)
         changed = [name for name in now | then if then.get(name) != now.get(name)]
+        wanted, made = experiment.preparation, record.get("preparation", {})
         if experiment.recipe in RECIPES:
-            wanted = RECIPES[experiment.recipe].settings(experiment.preparation)
-            changed += [k for k, v in wanted.items() if record["preparation"].get(k, v) != v]
+            wanted = RECIPES[experiment.recipe].settings(wanted)
+        changed += [name for name, value in wanted.items() if made.get(name, value) != value]
         # An option that was added since leaves a record current; a default that moved does not.
         defaults, then = as_json(self.entry.method.check_options({})), record["found"]["defaults"]
         changed += [name for name, value in defaults.items() if then.get(name, value) != value]

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from tta_core.parts.losses import entropy
+from tta_core.parts.losses import marginal_entropy
 from tta_core.state import State
 
 
-def doubt(logits: Tensor) -> Tensor:
-    """The papers' relative entropy: in nats, but divided by log₂ K."""
-    return entropy(logits) / math.log2(logits.shape[-1])
+def doubt(views: Tensor) -> Tensor:
+    """The entropy of one image's mean prediction, from logits (views, K). As in the papers, it is
+    in nats, but divided by log₂ K."""
+    return marginal_entropy(views) / math.log2(views.shape[-1])
 
 
 def affinity(cosines: Tensor, weight: float, sharpness: float) -> Tensor:
@@ -29,9 +30,9 @@ class ClassCache:
     def filled(self) -> Tensor:
         return self.entropies.isfinite()
 
-    def offer(self, row: Tensor, logits: Tensor, when: Tensor | bool = True) -> None:
-        """One sample contests the worst of its class."""
-        label, h = logits.argmax()[None], entropy(logits)
+    def offer(self, row: Tensor, views: Tensor, when: Tensor | bool = True) -> None:
+        """One sample, with the logits of its views, contests the worst of its class."""
+        label, h = views.mean(0).argmax()[None], marginal_entropy(views)
         worst, slot = self.entropies[label].max(1)
         wins = (h < worst) & when
         self.rows[label, slot] = torch.where(wins, row, self.rows[label, slot])

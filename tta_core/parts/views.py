@@ -26,7 +26,8 @@ def encode_views(
     # A model that enlarges its inputs would get shifted copies, and not the crops of the papers.
     size = (getattr(net.model, "input_size", None) or x.shape)[-2:]
     if getattr(net.model, "recipe", None) == ZERO_SHOT and min(size) > max(x.shape[2:]):
-        x = F.interpolate(x, size, mode="bicubic", antialias=True)
+        sides = [round(side * min(size) / min(x.shape[2:])) for side in x.shape[2:]]
+        x = F.interpolate(x, sides, mode="bicubic", antialias=True)
     outputs = []
     for image in x.split(1):
         crops = crop_flip(image.expand(views - 1, -1, -1, -1), generator())

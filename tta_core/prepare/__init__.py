@@ -79,7 +79,8 @@ def prepare(
         net = Runner(model, precision, fast=False, **names)
         with autocast(net.device, enabled=False):
             prepared = _untrained(cook, net, seed)
-            settings = cook.settings(options | {"domains": domains, "seed": seed})
+            checked = {name: getattr(cook, name) for name in options}  # NumPy's numbers unwrapped
+            settings = cook.settings(checked | {"domains": domains, "seed": seed})
             settings["precision"] = net.precision
             identity = repr(net.original), weights_hash(net.original), cook.data.digest
             key = digest(settings, names, *identity)
@@ -121,7 +122,8 @@ def _untrained(cook: Recipe, net: Runner, seed: int) -> Prepared:
     # Layers can only draw their initial weights from the global generator, so borrow it.
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        auxiliary = cook.build(plain, x[:2]).to(net.device, net.dtype)
+        # A copy, since x may be the caller's, and a model may change its input in place.
+        auxiliary = cook.build(plain, x[:2].clone()).to(net.device, net.dtype)
     prepared = Prepared(plain.model, auxiliary, cook.name).eval()
     prepared.name += f"+{cook.name}"
     return prepared

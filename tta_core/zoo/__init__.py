@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -25,7 +26,7 @@ MODELS: dict[str, Callable[[str, bool], Classifier]] = {
 
 
 def load_model(
-    name: str,
+    name: str | Path,
     pretrained: bool = True,
     *,
     classes: Sequence[str] | None = None,
@@ -39,11 +40,12 @@ def load_model(
     With `classes`, `name` is a Hugging Face CLIP or SigLIP checkpoint or its folder, and the model
     compares an image with each class's name in the `templates`.
     """
+    name = str(name)
     if classes is None and templates != PROMPT:
         raise ValueError("templates= needs classes=, the names to put in them.")
     # Layers can only draw their initial weights from the global generator, so borrow it.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         if classes is not None:
-            return zero_shot(str(name), pretrained, classes, templates).eval()
+            return zero_shot(name, pretrained, classes, templates).eval()
         return MODELS.get(name, timm_model)(name, pretrained).eval()

@@ -1,5 +1,6 @@
 """Any timm classifier, preprocessed as its checkpoint's configuration says."""
 
+from pathlib import Path
 from typing import Any
 
 from tta_core.zoo.classifier import Classifier
@@ -10,6 +11,8 @@ def timm_model(name: str, pretrained: bool) -> Classifier:
     from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 
     timm_id = name.removeprefix("timm/")
+    if not timm.is_model(timm_id) and (Path(name) / "config.json").is_file():
+        raise ValueError(f"{name} is a folder. For a CLIP or SigLIP one, add classes=[names].")
     if "/" in timm_id:  # another owner's timm checkpoint on Hugging Face
         timm_id = "hf-hub:" + timm_id.removeprefix("hf-hub:")
     elif not timm.is_model(timm_id):

@@ -61,8 +61,8 @@ class DPE(Cached):
 
     def evolve(self, views: Tensor) -> Tensor:
         first = self.by_text(views, self.text)
-        f, z = (most_confident(values, first, self.keep).mean(0) for values in (views, first))
-        self.positive.offer(F.normalize(f, dim=0), z)
+        f, z = (most_confident(values, first, self.keep) for values in (views, first))
+        self.positive.offer(F.normalize(f.mean(0), dim=0), z)
         start = torch.stack([self.text, F.normalize(self.positive.rows.sum(1))])
 
         with torch.enable_grad():
@@ -78,7 +78,7 @@ class DPE(Cached):
         )
         logits = self.scores(views[:1], text, visual)[0]
 
-        sure = doubt(logits) < self.threshold
+        sure = doubt(logits[None]) < self.threshold
         self.text.copy_(torch.where(sure, F.normalize(self.count * self.text + text), self.text))
         self.count += sure
         return logits

@@ -83,16 +83,14 @@ class TDA(Cached):
         if self.logit_scale is not None:
             logits = self.logit_scale * features @ F.normalize(self.rows).T
             logits = logits.masked_fill(self.net.impossible, -torch.inf)
-        means = (
-            most_confident(values, logits, self.keep).mean(1)
-            for values in (features, logits, logits.softmax(-1))
-        )
-        return torch.stack([self.vote(*image) for image in zip(*means, strict=True)])
+        kept = (most_confident(values, logits, self.keep) for values in (features, logits))
+        return torch.stack([self.vote(*image) for image in zip(*kept, strict=True)])
 
-    def vote(self, f: Tensor, z: Tensor, probs: Tensor) -> Tensor:
-        self.positive.offer(f, z)
-        mask, unsure = _between(probs, self.mask_range), _between(doubt(z), self.entropy_range)
-        self.negative.offer(torch.cat([f, mask]), z, when=unsure)
+    def vote(self, features: Tensor, logits: Tensor) -> Tensor:
+        f, z, probs = features.mean(0), logits.mean(0), logits.softmax(1).mean(0)
+        self.positive.offer(f, logits)
+        mask, unsure = _between(probs, self.mask_range), _between(doubt(logits), self.entropy_range)
+        self.negative.offer(torch.cat([f, mask]), logits, when=unsure)
 
         support = affinity(self.positive.rows @ f, self.positive_weight, self.positive_sharpness)
         keys, masks = self.negative.rows.flatten(0, 1).split([len(f), len(z)], 1)

@@ -47,5 +47,5 @@ class ZERO(Method):
         judges = choices.roll(-kept, 1)
         names_a_leader = (votes == votes.amax(1, keepdim=True)).gather(1, judges)
         winner = judges.gather(1, names_a_leader.byte().argmax(1, keepdim=True))[:, 0]
-        votes += UNVOTED * (1 + F.one_hot(winner, self.classes))
+        votes += UNVOTED * (1 + F.one_hot(winner, self.classes).to(votes))
         return votes.log().masked_fill(self.net.impossible, -torch.inf).log_softmax(1)

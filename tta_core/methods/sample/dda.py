@@ -68,7 +68,8 @@ class DDA(Method):
                 f"The diffusion model draws images of shape {self.diffusion.shape}, and these have "
                 f"{tuple(x.shape[1:])}. Prepare with another checkpoint=, or use 'memo'."
             )
-        drawn = [self.redraw(2 * some - 1) for some in self.net.place(x).split(AT_ONCE)]
+        with self._own_modes():
+            drawn = [self.redraw(2 * some - 1) for some in self.net.place(x).split(AT_ONCE)]
         return (torch.cat(drawn).clamp(-1, 1) + 1) / 2
 
     def redraw(self, original: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tta_core.network import Network
 from tta_core.options import option
@@ -37,7 +38,8 @@ class MT3(Recipe):
 
     def loss(self, batch: Batch) -> Tensor:
         tasks = zip(batch.x.split(self.task_size), batch.labels.split(self.task_size), strict=True)
-        losses = [self.task_loss(restyle(x, self.generator), labels) for x, labels in tasks]
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attentions have no second derivative
+            losses = [self.task_loss(restyle(x, self.generator), labels) for x, labels in tasks]
         return torch.stack(losses).mean()
 
     def task_loss(self, x: Tensor, labels: Tensor) -> Tensor:
