@@ -203,20 +203,20 @@ def test_tda_with_views(count):
 @pytest.mark.parametrize("alignment", [0.0, 2.5])
 @pytest.mark.parametrize(("views", "kept"), [(1, 1), (16, 8)])
 def test_dpe(alignment, views, kept):
-    """The visual prototypes and the running mean of the text ones are kept at unit length."""
     cache, texts, sure = {}, [model().base.head.weight / SCALE], []
 
     def episode(f):
-        first = SCALE * f @ texts[-1].T
+        start = F.normalize(sum(texts))
+        first = SCALE * f @ start.T
         best = surest(first, kept)
         label, h = int(first[best].mean(0).argmax()), entropy_of_the_mean(first[best])
         remember(cache, label, h, F.normalize(f[best].mean(0), dim=0), 3)
         cached = sorted(cache)
         means = F.normalize(torch.stack([sum(key for _, key in cache[k]) for k in cached]))
-        residuals = [nn.Parameter(torch.zeros_like(rows)) for rows in (texts[-1], means)]
+        residuals = [nn.Parameter(torch.zeros_like(rows)) for rows in (start, means)]
 
         def moved():
-            text, visual = F.normalize(texts[-1] + residuals[0]), F.normalize(means + residuals[1])
+            text, visual = F.normalize(start + residuals[0]), F.normalize(means + residuals[1])
             z = SCALE * f @ text.T
             z[:, cached] += 3 * (-8 * (1 - f @ visual.T)).exp()
             return text, visual, z
@@ -228,7 +228,7 @@ def test_dpe(alignment, views, kept):
         text, _, z = (tensor.detach() for tensor in moved())
         sure.append(entropy(z[0]) / math.log2(K) < 0.25)
         if sure[-1]:
-            texts.append(F.normalize((len(texts) * texts[-1] + text) / (len(texts) + 1)))
+            texts.append(text)
         return z[0]
 
     options = {"views": views, "keep": 0.5, "alignment": alignment, "threshold": 0.25}

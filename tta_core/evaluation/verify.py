@@ -52,7 +52,9 @@ def verify(experiments: list[list[DeclaredRun]], everything: bool) -> Iterator[V
 
 def _is_quick(run: DeclaredRun) -> bool:
     seconds = sum(domain["seconds"] for domain in run.read()["domains"])
-    return seconds * min(1, BATCHES / len(run.experiment.stream)) < SLOWEST_SECONDS
+    stream, offline = run.experiment.stream, run.experiment.protocol == "offline"
+    share = 1 / len(stream.segments) if offline else BATCHES / len(stream)
+    return seconds * min(1, share) < SLOWEST_SECONDS
 
 
 def replay(run: DeclaredRun, runner: Runner) -> Verdict:

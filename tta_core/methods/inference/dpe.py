@@ -25,8 +25,9 @@ class DPE(Cached):
     is then under `threshold`, the moved text prototypes join a running mean. The defaults are the
     authors' for ImageNet-R, where λ = 0.
 
-    Departures: one view by default, not 64, so that it runs on cached features. On a classifier
-    that is not zero-shot, the scale is each row's own length and the bias stays.
+    Departures: one view by default, not 64, so that it runs on cached features. With more, the
+    loss averages the views' predictions, where the authors' code averages their features. On a
+    classifier that is not zero-shot, the scale is each row's own length and the bias stays.
     """
 
     card = Card(
@@ -60,10 +61,11 @@ class DPE(Cached):
         return torch.stack([self.evolve(views) for views in features])
 
     def evolve(self, views: Tensor) -> Tensor:
-        first = self.by_text(views, self.text)
+        text = F.normalize(self.text)
+        first = self.by_text(views, text)
         f, z = (most_confident(values, first, self.keep) for values in (views, first))
         self.positive.offer(F.normalize(f.mean(0), dim=0), z)
-        start = torch.stack([self.text, F.normalize(self.positive.rows.sum(1))])
+        start = torch.stack([text, F.normalize(self.positive.rows.sum(1))])
 
         with torch.enable_grad():
             both = F.normalize(start.requires_grad_(), dim=-1)
@@ -79,8 +81,8 @@ class DPE(Cached):
         logits = self.scores(views[:1], text, visual)[0]
 
         sure = doubt(logits[None]) < self.threshold
-        self.text.copy_(torch.where(sure, F.normalize(self.count * self.text + text), self.text))
         self.count += sure
+        self.text.lerp_(text, sure / self.count)
         return logits
 
     def by_text(self, features: Tensor, text: Tensor) -> Tensor:

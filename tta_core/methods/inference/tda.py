@@ -44,8 +44,9 @@ class TDA(Cached):
     Images are taken in order, so the batch size changes nothing. The defaults are the authors' for
     ImageNet. With several `views`, features and outputs are means over the most confident.
 
-    Departure: z is the model's own output, on any classifier. For the paper's text vectors, load
-    the model with `templates=`. `logit_scale` makes z that multiple of the cosine instead.
+    Departures: the views have no AugMix, and z is the model's own output, on any classifier. For
+    the paper's text vectors, load the model with `templates=`. `logit_scale` makes z that multiple
+    of the cosine instead.
     """
 
     card = Card(

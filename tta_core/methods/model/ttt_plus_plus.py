@@ -19,8 +19,8 @@ class TTTPlusPlus(Method):
     the alignment joins once that queue is full. The encoder learns, with BatchNorm on the batch.
 
     The paper makes many passes before it scores, which is `evaluate(protocol="offline")`; a call
-    predicts before its step. Departures: the rate is constant, where the authors' schedule reads
-    the test error, and the views are those of `prepare`.
+    predicts before its step. Departures: the rate is a constant 1e-3, where the authors start at
+    0.01 and lower it by the test error, and the views are those of `prepare`.
     """
 
     card = Card(

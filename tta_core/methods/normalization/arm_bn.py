@@ -7,7 +7,8 @@ class ARMBN(TestBatchNorm):
 
     At test time it is `batch_norm`. In training each batch came from one domain, so the model has
     learned to let the statistics absorb the domain. Batches should be about as large as they were
-    then. The paper trains on corruptions as its domains, so its figures are not comparable.
+    then. Departure: a training step takes one domain, not three. The paper trains on corruptions
+    as its domains, so its figures are not comparable.
     """
 
     card = Card(

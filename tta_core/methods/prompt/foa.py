@@ -27,8 +27,9 @@ class FOA(Method):
     The best one predicts, after its features are shifted by the gap between the source's mean and
     a running mean of the test features. A batch costs `population` + 1 forward passes.
 
-    Departures: a batch of one has σ = 0, and the prompts leave before the final pooling, so that a
-    model which averages its tokens does not average them in.
+    Departures: CMA-ES is told of its own proposals alone, and a batch of one has σ = 0. The prompts
+    leave before the final pooling, so that a model which averages its tokens does not average them
+    in. In a model without a class token, the first patch stands in for it.
     """
 
     card = Card(

@@ -23,8 +23,9 @@ class DDA(Method):
     coarse layout stays. The output averages the probabilities of the input and of its redrawing,
     which `restore(x)` gives. Each image costs `start` forward and backward passes of the denoiser.
 
-    The paper has no setting for 32 pixels; see docs/preparing.md for ours. Departures: the norm is
-    taken for each image, not over the batch, and the variance of a step is fixed, not learned.
+    The defaults are ours, for 32 pixels; at 256 the paper has `start=50, shrink=4, guidance=6`.
+    Departures: the norm is taken for each image, not over the batch, and the variance of a step is
+    fixed, not learned.
     """
 
     card = Card(

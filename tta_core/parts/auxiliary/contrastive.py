@@ -33,10 +33,16 @@ class Gaussian(nn.Module):
         return torch.stack([of_covariance, (rows.mean(0) - self.mean).square().mean()])
 
     def fit(self, rows: Tensor, at_once: int) -> None:
+        """The usual gaps are those from one batch of `at_once` rows to the others."""
+        size = min(at_once, len(rows) // 2)
+        first, *others = rows[: len(rows) // size * size].split(size)
+        self._centre_on(first)
+        self.usual.copy_(torch.stack(list(map(self.gaps, others))).mean(0).clamp(min=1e-12))
+        self._centre_on(rows)
+
+    def _centre_on(self, rows: Tensor) -> None:
         self.mean.copy_(rows.mean(0))
         self.covariance.copy_(rows.T.cov())
-        batches = rows.tensor_split(max(2, len(rows) // at_once))
-        self.usual.copy_(torch.stack(list(map(self.gaps, batches))).mean(0).clamp(min=1e-12))
 
     def forward(self, rows: Tensor) -> Tensor:
         of_covariance, of_mean = self.gaps(rows) / self.usual
