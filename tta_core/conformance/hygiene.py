@@ -11,6 +11,7 @@ import torch
 
 from tta_core.conformance import models
 from tta_core.conformance.trial import Trial, base, check, require, run
+from tta_core.methods import adapt
 
 
 @check
@@ -141,7 +142,8 @@ def a_frozen_method_predicts_the_same_from_a_cache(trial: Trial) -> None:
     if trial.card.frozen:
         expected = run(trial.adapter(), trial.batches(2, 8)).softmax(1)
         with tempfile.TemporaryDirectory() as folder:
-            for _ in ("cold", "warm"):
+            run(adapt(trial.model(), "source", cache=folder), trial.batches(2, 8)[:1])
+            for _ in ("half warm", "warm"):
                 tta = trial.adapter(cache=folder, cuda_graph=False)
                 found = run(tta, trial.batches(2, 8)).softmax(1)
                 require(torch.allclose(found, expected, atol=1e-3), "its encoder is not frozen")

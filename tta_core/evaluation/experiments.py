@@ -69,8 +69,12 @@ _BATCH_METHODS = (
     *("actmad", "cafa", "feature_restoration"),
 )
 _LAGGING_METHODS = ("source", "batch_norm", "ema_bn", "note", "rotta", "petta", "adacontrast")
+_MEMORY_METHODS = ("source", "batch_norm", "tent", "lame", "note", "rotta", "petta")
 _ONE_IMAGE_METHODS = ("source", "batch_norm", "prior_bn", "iabn", "dua", "ttaug", "memo")
 _ONE_OF_EACH_KIND = ("gaussian_noise", "defocus_blur", "snow", "contrast")
+_SORTED: dict[str, Any] = {"order": "correlated", "concentration": 0.1, "batch_size": 64}
+_SORTED["corruptions"] = _ONE_OF_EACH_KIND
+_ON_FEATURES = ("prompt_ensemble", "descriptions", "tda", "dpe")
 _COSTLIEST = ("cotta", "rmt", "gtta", "adacontrast", "santa", "dua", "memo")
 
 
@@ -81,6 +85,18 @@ def _cifar(methods: tuple[str, ...], images: int, **changes: Any) -> Experiment:
     return replace(_CIFAR, methods=methods, stream=ours, paper_stream=papers, costliest=costliest)
 
 
+def _prepared(recipe: str, *others: str, images: int = 1000, **preparation: Any) -> Experiment:
+    """A method on the model that was prepared for it, and reset for each corruption."""
+    experiment = _cifar(("source", recipe, *others), images, order="reset")
+    preparation = {"epochs": 2} | preparation
+    return replace(experiment, seeds=1, recipe=recipe, preparation=preparation)
+
+
+def _zero_shot(data: Stream, *methods: str) -> Experiment:
+    model, whole = "google/siglip-base-patch16-224", replace(data, images=data.dataset.size)
+    return Experiment(model, ("source", *methods), data, 1, "auto", whole, recipe=ZERO_SHOT)
+
+
 EXPERIMENTS = {
     "cifar10-continual": _CIFAR,
     "cifar10-continual-fp32": replace(_CIFAR, precision="fp32", seeds=1),
@@ -88,6 +104,7 @@ EXPERIMENTS = {
     "cifar10-long": replace(
         _cifar(_LAGGING_METHODS, 10_000, corruptions=("gaussian_noise",)), seeds=1
     ),
+    "cifar10-sorted": replace(_cifar(_MEMORY_METHODS, 2000, **_SORTED), seeds=1),
     "cifar10-one-image": _cifar(_ONE_IMAGE_METHODS, 100, batch_size=1),
     "imagenet-continual": _IMAGENET,
     "imagenet-continual-fp32": replace(_IMAGENET, precision="fp32", methods=("tent",)),
@@ -97,5 +114,14 @@ EXPERIMENTS = {
         methods=("source", "tent", "eata", "t3a", "lame"),
         stream=stream("imagenet-c", images=128, corruptions=_ONE_OF_EACH_KIND, batch_size=16),
     ),
+    "cifar10-ttn": _prepared("ttn", "batch_norm"),
+    "cifar10-bacs": _prepared("bacs", "batch_norm"),
+    "cifar10-arm_bn": _prepared("arm_bn", domains="styles"),
+    "cifar10-metanorm": _prepared("metanorm", domains="styles"),
+    "cifar10-single_sample": _prepared("single_sample", domains="styles"),
+    "cifar10-energy": _prepared("energy", domains="styles"),
+    "cifar10-style_shift": _prepared("style_shift", domains="styles"),
+    "cifar10-ttt": _prepared("ttt", images=50),
+    "siglip-eurosat": _zero_shot(stream("eurosat", images=1000), *_ON_FEATURES),
 }
 PROFILES = ("default", "paper")

@@ -37,6 +37,7 @@ def crop_recolour(x: Tensor, generator: torch.Generator) -> Tensor:
     return in_blocks(x, transform)
 
 
+@torch.no_grad()
 def restyle(x: Tensor, generator: torch.Generator, negatives: float = 0.2) -> Tensor:
     """One random style for the whole batch: perhaps grey, perhaps negative, and a colour cast."""
     rng = host_rng(generator)
