@@ -6,8 +6,8 @@
 # arrives. **What can you still change?**
 #
 # Xiao and Snoek's survey, *Beyond Model Adaptation at Test Time*, finds five answers in the
-# literature. This notebook follows its section 3: we build four of the five by hand, in a few
-# lines each, and then race them. Numbers in brackets are the survey's references, and
+# literature. This notebook follows its section 3: we try each of them, most by hand in a few
+# lines, and then race them. Numbers in brackets are the survey's references, and
 # `survey.references().loc[319]` looks one up.
 
 # %%
@@ -16,11 +16,15 @@ import copy
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from skimage import data
+from skimage.transform import resize
 from torch import nn
 
-from tta_core import Card, Method, adapt, evaluate, load_model, report, stream, survey
+from tta_core import Card, Method, adapt, corrupt, evaluate, load_model, report, stream, survey
 from tta_core.evaluation import over_time, recorded, summarize
 from tta_core.methods import cards
+from tta_core.parts.augment import crop_flip
+from tta_core.prepare import prepare
 
 report.use_theme()
 SEEDS = report.sized(3, small=1)
@@ -280,12 +284,48 @@ torch.testing.assert_close(library, t3a(model, x, keep=10), atol=1e-3, rtol=0)
 # %% [markdown]
 # ## Sample: repair the input
 #
-# Published methods ask a generative model of the training data to redraw the input; DDA [83] uses
-# diffusion. Our toy knows one fact instead: a clean digit runs from black to white. Written as a
-# `Method`, a card and a `step`, it can enter the race like any other.
+# The model stays as it is, and the input moves back towards the training data. So something has to
+# know what that data looks like. DDA [83] asks a diffusion model. It adds enough noise to drown the
+# corruption, $x_t = \sqrt{\bar\alpha_t}\,x + \sqrt{1-\bar\alpha_t}\,\epsilon$, and then removes it
+# step by step. The denoiser has only seen clean pictures, so that is what it draws.
 #
-# The fifth family sits this one out. Prompt methods such as TPT [279] need a model that takes a
-# prompt, and ours does not.
+# We borrow one that was trained on CIFAR-10 (a download of 140 MB), and show it photographs of that
+# size. No classifier is needed to look at the result, so ours is untrained.
+
+# %%
+photos = torch.stack(
+    [
+        torch.tensor(resize(photo(), (32, 32), anti_aliasing=True)).permute(2, 0, 1)
+        for photo in report.sized([data.chelsea, data.rocket, data.coffee], small=[data.chelsea])
+    ]
+).float()
+noisy = corrupt((255 * photos).byte(), "gaussian_noise", severity=5) / 255
+dda = adapt(prepare(load_model("cifar10-resnet20", pretrained=False), "dda"), "dda")
+redrawn = dda.restore(noisy)
+
+rows = {"clean": photos, "noisy": noisy, "redrawn": redrawn}
+distance = {name: (x - photos).square().mean((1, 2, 3)).sqrt() for name, x in rows.items()}
+gallery = {
+    f"{name} {i + 1}\noff by {distance[name][i]:.3f}": x[i]
+    for i in range(len(photos))
+    for name, x in rows.items()
+}
+report.show(
+    report.plot_images(gallery, columns=9),
+    "dda",
+    "live",
+    "DDA before and after, with each image's root-mean-square distance from the clean one",
+)
+assert (distance["redrawn"] < distance["noisy"]).all()
+
+# %% [markdown]
+# Much of the noise is gone, and some has become texture: the model drew *a* picture, not the one we
+# lost. Each image also cost ten passes through a network far larger than the classifier. The
+# family's other leaf is cheaper, and moves features instead of pixels. `style_shift` [248] and
+# `energy` [340] need special training: see [How to prepare](02_how_to_prepare.ipynb).
+#
+# For the digits, a toy will do that knows one fact: a clean digit runs from black to white. Written
+# as a `Method`, a card and a `step`, it can enter the race below like any other.
 
 
 # %%
@@ -298,6 +338,95 @@ class Stretch(Method):
 
 
 # %% [markdown]
+# ## Prompt: ask differently
+#
+# A vision-language model has no last layer until we write one. It encodes a sentence for each
+# class, and the logit is the cosine between the image's vector $f$ and the sentence's $t_k$, times
+# a constant. Change the sentence and you have changed the classifier. Here is SigLIP (a download of
+# 0.8 GB), asked about our digits.
+
+# %%
+digits = stream("digits", images=report.sized(40, small=2), batch_size=20)
+names = report.sized(digits.dataset.class_names, small=["0", "1"])
+siglip = load_model("google/siglip-base-patch16-224", classes=names)
+text = siglip.auxiliary
+
+# %% [markdown]
+# **Text-prompting** changes the words, before any test image is seen. `prompt_ensemble` [258]
+# averages over several wordings, and `descriptions` [217] over what each class looks like; ours are
+# model-written. **Embedding-prompting** drops the need for words. TPT [279] takes the embeddings of
+# "a photo of a" for free vectors and trains them on one image, whose most confident crops should
+# agree. That is one step on the entropy of their mean prediction.
+
+
+# %%
+def tpt(image, views, keep):
+    with torch.no_grad():
+        pixels = (torch.cat([image, views]) - siglip.base.mean) / siglip.base.std
+        features = F.normalize(siglip.base.network.image(pixels))
+    ids = text.ids(f"a photo of a {name}." for name in names)
+    start, words = text.span_of("a photo of a")
+    context = text.embedding(words).detach().requires_grad_()
+
+    logits = text.scale * features @ text(ids, context, start).T
+    mean = logits[entropy(logits).argsort()[:keep]].softmax(1).mean(0)
+    torch.special.entr(mean).sum().backward(inputs=[context])
+    torch.optim.AdamW([context], lr=5e-3).step()
+    with torch.no_grad():
+        return text.scale * features[:1] @ text(ids, context, start).T
+
+
+image = F.interpolate(batches["clean"].images[:1], 224, mode="bilinear")
+tta = adapt(siglip, "tpt", views=4, keep=0.5)
+tta(image[:0])
+crops = crop_flip(image.expand(3, -1, -1, -1), copy.deepcopy(tta.generator()))
+torch.testing.assert_close(tta(image), tpt(image, crops, keep=2), atol=0.1, rtol=0)
+
+# %% [markdown]
+# With the paper's 64 crops, that takes half a minute an image on one core. `zero` [71] and `vte`
+# keep the crops and skip the training, `c_tpt` [358] also keeps the classes' vectors apart, and
+# `foa` [236] prompts a plain vision transformer without any gradient. `tda` [147] and `dpe` [369]
+# belong to the inference family: they let remembered test images vote beside the text.
+#
+# None of these touches the image encoder, so `evaluate` encodes each image once for all of them.
+
+# %%
+FAMILY = cards().set_index("name")["family"].to_dict()
+if report.full_size():
+    asked = evaluate(
+        siglip, ["prompt_ensemble", "descriptions", "tda", "dpe"], digits, 1, precision="fp32"
+    )
+    report.show(
+        report.plot_errors(summarize(asked), FAMILY),
+        "prompts",
+        "live",
+        f"SigLIP on {digits.images} clean digits, with 95 % intervals from resampling the images",
+    )
+    assert summarize(asked)["low"].max() < summarize(asked)["high"].min() < 0.5
+
+# %% [markdown]
+# A model that was never trained to read our digits reads most of them. Whether any method helps,
+# so few images cannot say: every interval overlaps every other. The caches of `tda` and `dpe` have
+# barely begun to fill. Here is a recorded run on satellite images, which SigLIP finds far harder.
+
+# %%
+scenes = summarize(recorded("siglip-eurosat"))
+report.show(
+    report.error_table(scenes).join(scenes.set_index("method")[["ece"]].round(2)),
+    "eurosat",
+    "recorded",
+    f"SigLIP on {scenes['images'][0]:,} EuroSAT images: error with 95 % intervals from resampling "
+    "them, and calibration error",
+)
+
+mean = scenes.set_index("method")["error"]
+assert mean["tda"] < mean["source"] < mean[["prompt_ensemble", "descriptions", "dpe"]].min()
+
+# %% [markdown]
+# Only `tda` gains. New words are a bet on what the text encoder knows, and neither our templates
+# nor our descriptions win it here. `dpe` also moves its text vectors towards its own confident
+# guesses, and with a model that is wrong more often than right, those mislead it.
+#
 # ## The race
 #
 # Each method meets the 15 corruptions one after another, with its default options, and is never
@@ -305,7 +434,6 @@ class Stretch(Method):
 # bars are narrower than their dot. A colour stands for the same family in every notebook.
 
 # %%
-FAMILY = cards().set_index("name")["family"].to_dict()
 results = evaluate(
     model,
     ["batch_norm", "alpha_bn", "tent", "t3a", "lame", "stretch"],
@@ -397,8 +525,11 @@ cifar = recorded("cifar10-continual")
 
 
 def setting(results):
-    images, seeds = results["images"].max(), results["seed"].nunique()
-    return f"ResNet-20, {images:,} images a corruption, {seeds} seed{'s' * (seeds > 1)}"
+    seeds = results.groupby("method")["seed"].nunique()
+    text = f"ResNet-20, {results['images'].max():,} images a corruption, {seeds.max()} seeds"
+    if once := ", ".join(seeds.index[seeds == 1]):
+        text += f" (one for {once}, whose intervals resample the images instead)"
+    return text
 
 
 overall, quoted = summarize(cifar), survey.published("cifar10-continual")
@@ -436,7 +567,7 @@ report.show(
     report.error_table(overall).join(described),
     "cifar10-methods",
     "recorded",
-    f"Continual CIFAR-10-C: {setting(everyone)}, 95 % intervals ({overall['interval'][0]})",
+    f"Continual CIFAR-10-C: {setting(everyone)}, 95 % intervals",
 )
 report.show(
     report.beside_published(overall[overall["method"].isin(quoted["method"])], quoted),
@@ -453,8 +584,8 @@ assert mean[lagging].min() > mean["batch_norm"] and mean["adanpc"] > mean["sourc
 
 # %% [markdown]
 # The winners bring in something that the prediction alone lacks: augmented views for `cotta`,
-# labelled source data for `rmt` and `cafa`. The entropy methods are close together, and too close
-# for one seed to order. Inference methods keep the source's statistics, and so its ruined
+# labelled source data for `rmt` and `cafa`. But for `sar`, the entropy methods are within
+# a point of one another. Inference methods keep the source's statistics, and so its ruined
 # features; `adanpc` even fills its memory with its own mistakes.
 #
 # Several others end behind plain `batch_norm`. `alpha_bn`, `iabn` and `med_bn` are built for single
@@ -481,8 +612,25 @@ assert late[["note", "rotta", "petta"]].min() > late["batch_norm"]
 # Once their statistics have caught up, `ema_bn` and `adacontrast` overtake `batch_norm`. The other
 # three do not. They measure on a memory of 64 images instead of a batch of 200, which costs this
 # small network several points, and `note` expects a model trained with its own layer. All three
-# were designed for streams sorted by class, where a batch's statistics fail and a balanced memory
-# is worth its price.
+# were designed for streams whose classes come in runs, so here is one.
+
+# %%
+runs = summarize(recorded("cifar10-sorted"))
+report.show(
+    report.plot_errors(runs, FAMILY),
+    "cifar10-sorted",
+    "recorded",
+    "CIFAR-10-C with classes in runs: ResNet-20, four corruptions of 2,000 images, one seed",
+)
+
+mean = runs.set_index("method")["error"]
+assert mean[["note", "rotta", "petta", "lame"]].max() < mean["source"]
+assert mean["source"] < mean[["batch_norm", "tent"]].min()
+
+# %% [markdown]
+# The order turns over. A batch of one or two classes has the wrong statistics, so `batch_norm` and
+# `tent` do harm, and the balanced memory is worth its price. So is `lame`'s bet that neighbours
+# share a label.
 #
 # ## One image at a time
 #
@@ -502,15 +650,17 @@ assert mean[["prior_bn", "iabn", "memo"]].max() < mean["source"] < mean["batch_n
 
 # %% [markdown]
 # One image's own statistics erase what tells the classes apart, so `batch_norm` collapses. Trusting
-# them a little, as `prior_bn`, `iabn` and `memo` do, still beats no adaptation.
+# them a little, as `prior_bn`, `iabn` and `memo` do, still beats no adaptation. A method that
+# keeps nothing and draws nothing at random gives the same error in any order, so its interval over
+# seeds has no width. The choice of images is as uncertain for it as the bar of `memo` shows.
 #
 # ## What this does not show
 #
 # - That normalization is the best family. Large, shuffled batches from one corruption at a time
 #   are its ideal conditions. [How to adapt](03_how_to_adapt.ipynb) and
 #   [Evaluation](04_evaluation.ipynb) take them away.
-# - Anything about published sample or prompt methods. `stretch` is a toy that we wrote knowing
-#   which corruptions were coming.
+# - How well sample and prompt methods do. We saw one model and few images, and `stretch` is a toy
+#   that we wrote knowing which corruptions were coming.
 # - The best that each method can do. None was tuned for this network.
 # - How much another training run would differ. All intervals are for one network. With several
 #   seeds they cover the order of the stream, and with one seed the choice of images.

@@ -5,8 +5,9 @@
 # that it is still the day before shipping and the training data is still on the disk. We know that
 # a shift will come, though not which. **What is worth packing?**
 #
-# We try three things, from cheap to dear: a note on which weights matter, a different kind of norm
-# layer, and a second task to practise on. The survey covers this in its section 4.
+# We try three things by hand, from cheap to dear: a note on which weights matter, a different kind
+# of norm layer, and a second task to practise on. Then we put a price on ten published recipes. The
+# survey covers this in its section 4.
 
 # %%
 import copy
@@ -18,9 +19,11 @@ from torch import nn
 
 from tta_core import Card, Method, adapt, evaluate, load_model, report, stream, survey
 from tta_core.digits import load_digits
-from tta_core.evaluation import summarize
+from tta_core.evaluation import EXPERIMENTS, recorded, summarize
 from tta_core.evaluation.intervals import t_interval
 from tta_core.methods import cards
+from tta_core.parts.augment.training import STYLES
+from tta_core.prepare import prepare
 
 report.use_theme()
 FAMILY = cards().set_index("name")["family"].to_dict()
@@ -251,10 +254,171 @@ if report.full_size():
 # same upside down. Making the two gradients agree is the aim of the meta-learned model methods in
 # the last column of Table 2.
 #
+# ## What preparation buys, and what it costs
+#
+# `prepare` fine-tunes a copy of a model for the method of the same name. Four recipes need only the
+# training set. The others rehearse a shift, so they need several source domains: `mt3` draws a
+# style for each task, and for the rest we invent four. None adds noise, blur or fog.
+
+# %%
+gallery = {name: redraw(pixels[3:4] / 255)[0] for name, redraw in STYLES.items()}
+report.show(report.plot_images(gallery), "styles", "live", "The four invented source domains")
+
+# %% [markdown]
+# A prepared model has had more training, on other data, so it differs from the original before it
+# adapts at all. To credit each step fairly we measure three errors: the original model's, the
+# prepared model's, and the method's on the prepared model. The two methods that train on single
+# images start from the GroupNorm network, as in their papers.
+
+# %%
+few = stream(
+    "digits-c", "reset", report.sized(200, small=4), corruptions=CORRUPTIONS, batch_size=50
+)
+training = report.sized((pixels, labels), small=(pixels[:100], labels[:100]))
+RECIPES = dict.fromkeys(["ttt", "ttt_plus_plus", "ttn", "bacs", "mt3"])
+RECIPES |= dict.fromkeys(["arm_bn", "metanorm", "single_sample", "energy", "style_shift"], "styles")
+
+free = {
+    norm: summarize(evaluate(m, "tent", few, 1, precision="fp32")) for norm, m in models.items()
+}
+ready, stages, costs = {}, [], {}
+for name, domains in RECIPES.items():
+    norm = "GroupNorm" if name in ("ttt", "mt3") else "BatchNorm"
+    ready[name] = prepare(models[norm], name, training, domains=domains)
+    both = summarize(evaluate(ready[name], name, few, seeds=1, precision="fp32"))
+    three = pd.concat([free[norm][:1], both])
+    stages.append(three.assign(method=name, stage=["original", "prepared", "prepared and adapted"]))
+    costs[name] = {
+        "preparing, s": round(both["preparation_seconds"][1], 1),
+        "adapting, × a forward pass": round(both["seconds"][1] / both["seconds"][0], 1),
+    }
+stages = pd.concat(stages)
+
+# %%
+tent = ", ".join(f"{rows['error'][1]:.1%} with {norm}" for norm, rows in free.items())
+report.show(
+    report.plot_errors(stages, FAMILY, by="stage"),
+    "recipes",
+    "live",
+    f"Error on corrupted digits, with 95 % intervals. Tent on the original models: {tent}",
+)
+report.show(
+    report.error_table(stages, by="stage").join(pd.DataFrame(costs).T),
+    "recipes",
+    "live",
+    "Error in % on corrupted digits with 95 % intervals, and the cost on this machine",
+)
+
+table = stages.pivot(index="method", columns="stage", values="error")
+by_training = table["original"] - table["prepared"]
+by_adapting = table["prepared"] - table["prepared and adapted"]
+if report.full_size():
+    assert by_adapting[["arm_bn", "ttn", "metanorm", "bacs", "ttt_plus_plus"]].min() > 0.1
+    assert table.loc["arm_bn", "prepared and adapted"] < free["BatchNorm"]["error"][1] - 0.03
+    assert by_training[["single_sample", "energy", "style_shift"]].min() > 0.1
+    assert by_adapting[["single_sample", "energy", "style_shift"]].max() < 0.05
+
+# %% [markdown]
+# - **Rehearsing the very thing that will happen pays.** `arm_bn` only trains on one domain a batch,
+#   so that the network learns to lean on batch statistics. It is among the cheapest, and it clearly
+#   beats Tent on the original model.
+# - **Check what a free method would have given.** `bacs` and `ttt_plus_plus` gain a great deal, but
+#   both use batch statistics, and on so short a stream they end where Tent does.
+# - **Some preparation buys independence from the batch.** `metanorm` recovers much of that gain
+#   from one image, where `batch_norm` would collapse. `ttn` keeps part of the source's statistics,
+#   which costs it here and protects it on small batches, as the next table shows.
+# - **Sometimes the training is all the gain.** `single_sample`, `energy` and `style_shift` end far
+#   below the original model, but their middle column is already there: seeing four styles did it.
+#   Against the original alone, we would have praised the wrong step.
+# - **Training on each image is dear.** `ttt` and `mt3` cost as much as many dozens of forward
+#   passes, for a few points at best.
+
+# %%
+singly = stream("digits-c", images=few.images, corruptions=CORRUPTIONS, batch_size=1)
+alone = pd.concat(
+    summarize(evaluate(ready[name], [name, "batch_norm"], singly, 1, precision="fp32"))
+    for name in ("ttn", "metanorm")
+).drop_duplicates("method")  # both recipes leave the model itself as it was
+report.show(
+    report.error_table(alone),
+    "learned-statistics",
+    "live",
+    "Error in % on corrupted digits, one image at a time, with 95 % intervals",
+)
+if report.full_size():
+    mean = alone.set_index("method")["error"]
+    assert mean[["ttn", "metanorm"]].max() < mean[["source", "batch_norm"]].min()
+
+# %% [markdown]
+# Why does `style_shift` do nothing? It shifts only images whose style lies three times as far out
+# as the source domains do, and ours lie very far apart: one is the negative of another. Let us
+# shift every image instead.
+
+# %%
+choices = {"paper's threshold": "style_shift", "always": ("style_shift", {"threshold": 0.0})}
+shifting = summarize(evaluate(ready["style_shift"], choices, few, seeds=1, precision="fp32"))
+report.show(
+    report.error_table(shifting),
+    "style-shift",
+    "live",
+    "Error in % of the model prepared for style shifting, with 95 % intervals",
+)
+if report.full_size():
+    assert shifting["error"][2] < shifting["error"][1] - 0.1
+
+# %% [markdown]
+# The shift itself works, and its trigger never fired. We found that by looking at test errors, so
+# it is a diagnosis and not a result.
+#
+# ## At full size: CIFAR-10-C
+#
+# The same question for a ResNet-20, read from our records. Each recipe fine-tunes it for two epochs
+# on 10,000 clean images, and each method is reset for each corruption.
+
+# %%
+rows, costs = [], {}
+for name in RECIPES:
+    if f"cifar10-{name}" in EXPERIMENTS:
+        both = summarize(recorded(f"cifar10-{name}")).set_index("method").loc[["source", name]]
+        rows.append(both.assign(method=name, stage=["prepared", "prepared and adapted"]))
+        costs[name] = {
+            "test images": f"{both['images'][name]:,}",
+            "preparing, s": round(both["preparation_seconds"][name]),
+            "adapting, ms an image": round(1000 * both["seconds"][name] / both["images"][name], 1),
+        }
+cifar = pd.concat(rows, ignore_index=True)
+original = summarize(recorded("cifar10-ttn")).set_index("method")["error"]  # ttn changes no weight
+report.show(
+    report.error_table(cifar, by="stage").join(pd.DataFrame(costs).T),
+    "cifar10-recipes",
+    "recorded",
+    "Error in % on CIFAR-10-C, with 95 % intervals from resampling the images. The original model "
+    f"has {original['source']:.1%}, and {original['batch_norm']:.1%} with batch_norm. Times are of "
+    "one busy CPU core",
+)
+
+table = cifar.pivot(index="method", columns="stage", values="error")
+by_adapting = table["prepared"] - table["prepared and adapted"]
+assert by_adapting[["ttn", "bacs", "arm_bn"]].min() > 0.15 and by_adapting["style_shift"] > 0.03
+assert by_adapting[["single_sample", "energy", "ttt"]].abs().max() < 0.01
+assert by_adapting["metanorm"] < 0
+assert table["prepared and adapted"].min() > original["batch_norm"] - 0.01
+
+# %% [markdown]
+# Here preparation buys next to nothing: no recipe is clearly ahead of plain `batch_norm` on the
+# original model. Our invented styles change colours, where CIFAR-10-C is mostly noise and blur, so
+# the rehearsal was for another play. Training on them even costs several points, and `metanorm`
+# guesses wrongly for shifts unlike any that it has met. Among the methods for single images only
+# `style_shift` gains, and it ends about where the original model began. `ttt` had just 50 images of
+# each corruption to learn from. `mt3` and `ttt_plus_plus` have no record.
+#
 # ## What this does not show
 #
-# - That test-time training fails. Its authors use natural images, a deeper rotation branch, far
-#   longer training, and many augmented copies of each test image. Ours is a sketch.
+# - That test-time training fails. Its authors use natural images, a deeper network, far
+#   longer training, and hundreds of test images to learn from. Ours is a sketch.
+# - A ranking of the recipes. Each had one short training run on digits, where the papers train for
+#   hundreds of epochs, and the intervals cover only the choice of test images. Two of our invented
+#   styles also have a coloured background, which is not far from fog.
 # - A good value of $\beta$. We looked at test errors for all of them, so picking the best would be
 #   tuning on the test set. At the default learning rate a stream this short causes little
 #   forgetting to begin with.

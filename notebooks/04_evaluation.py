@@ -215,6 +215,31 @@ for whose, rows in {"Ours": overall, "Quoted": quoted}.items():
 # saw the same images and share their luck, so two intervals can overlap although one method is
 # reliably ahead.
 #
+# A vision transformer has LayerNorm, and no batch statistics to correct. So whatever it gains is
+# the method's own work. It costs four times as much an image, and our run is far shorter.
+
+# %%
+vit = recorded("imagenet-vit")
+overall, quoted = summarize(vit), survey.published("imagenet-vit")
+report.show(
+    report.beside_published(overall, quoted),
+    "imagenet-vit",
+    "recorded",
+    f"Continual ImageNet-C. Ours: timm's ViT-B/16, {vit['domain'].nunique()} corruptions of "
+    f"{vit['images'].max()} images, 95 % intervals ({overall['interval'][0]}). The rank "
+    f"correlation is {report.rank_correlation(overall, quoted):.2f}. Quoted: other weights, 15 "
+    f"corruptions of {quoted['images'][0]:,} images ({quoted['origin'][0]})",
+)
+
+each = overall.set_index("method")
+assert (each.loc[["tent", "eata"], "error"] - each.loc["source", "error"]).abs().max() < 0.01
+assert each.loc[["tent", "eata"], "nll"].max() < each.loc["source", "nll"]
+
+# %% [markdown]
+# Our stream gives `tent` and `eata` 32 small steps, where the quoted one gives over a thousand.
+# Their log-likelihood has begun to improve and their error has not yet moved, so this run neither
+# confirms nor contradicts the quoted gains.
+#
 # ## What this does not show
 #
 # - Robustness in the wild. Synthetic fog is not fog, and the field has been developing methods on
