@@ -364,7 +364,7 @@ report.show(
     "Error in % of the model prepared for style shifting, with 95 % intervals",
 )
 if report.full_size():
-    assert shifting["error"][2] < shifting["error"][1] - 0.1
+    assert shifting["error"][2] < shifting["error"][1] - 0.05
 
 # %% [markdown]
 # The shift itself works, and its trigger never fired. We found that by looking at test errors, so

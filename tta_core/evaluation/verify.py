@@ -18,6 +18,7 @@ SAME_PRECISION, OTHER_PRECISION, LEAST_IMAGES = 0.005, 0.015, 2
 RETRAINED = 0.05  # training does not repeat bit for bit on other hardware
 BATCHES = 5
 SLOWEST_SECONDS = 90  # that a replay took when it was recorded, to be in the sample
+SOURCE_IMAGES = 300  # ImageNet's; the other models are too small to matter
 LAST_START_SECONDS = 150  # leaves half of the five minutes for the last replay
 
 
@@ -54,7 +55,10 @@ def _is_quick(run: DeclaredRun) -> bool:
     seconds = sum(domain["seconds"] for domain in run.read()["domains"])
     stream, offline = run.experiment.stream, run.experiment.protocol == "offline"
     share = 1 / len(stream.segments) if offline else BATCHES / len(stream)
-    return seconds * min(1, share) < SLOWEST_SECONDS
+    share = min(1, share)
+    if "source" in run.entry.method.card.needs:  # measured first, and not in the record's time
+        share += SOURCE_IMAGES / (stream.images * len(stream.domains))
+    return seconds * share < SLOWEST_SECONDS
 
 
 def replay(run: DeclaredRun, runner: Runner) -> Verdict:
