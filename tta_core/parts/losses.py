@@ -18,9 +18,14 @@ def entropy(logits: Tensor) -> Tensor:
     return -(log_p.exp() * log_p).sum(-1)
 
 
+def log_mean(log_p: Tensor) -> Tensor:
+    """ln of the mean probabilities over the first dimension."""
+    return log_p.logsumexp(0) - math.log(len(log_p))
+
+
 def marginal_entropy(logits: Tensor) -> Tensor:
     """The entropy of the rows' mean prediction."""
-    return entropy(log_probs(logits).logsumexp(0) - math.log(len(logits)))
+    return entropy(log_mean(log_probs(logits)))
 
 
 def cross_entropy(weighting: Tensor, scored: Tensor) -> Tensor:

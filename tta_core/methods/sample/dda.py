@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +5,7 @@ from torch.nn import functional as F
 
 from tta_core.method import Card, Method
 from tta_core.options import option
+from tta_core.parts.losses import log_mean
 
 AT_ONCE = 16  # images in the denoiser, whose activations are kept for the guidance
 
@@ -58,7 +57,7 @@ class DDA(Method):
 
     def step(self, x: Tensor) -> Tensor:
         both = torch.stack([self.net(x), self.net(self.restore(x))])
-        return both.log_softmax(-1).logsumexp(0) - math.log(2)
+        return log_mean(both.log_softmax(-1))
 
     def restore(self, x: Tensor) -> Tensor:
         """The redrawn images, in [0, 1]."""

@@ -1,10 +1,9 @@
-import math
-
 import torch
 from torch import Tensor
 
 from tta_core.method import Card, Method
 from tta_core.options import option
+from tta_core.parts.losses import log_mean
 
 
 class Energy(Method):
@@ -48,4 +47,4 @@ class Energy(Method):
         features = self.net.features_and_logits(x)[0].expand(len(self.nets.vectors), -1, -1)
         moved = self.nets.move(features, self.nets.given(features), self.moves, self.step_size)
         logits = self.nets.classify(moved).masked_fill(self.net.impossible, -torch.inf)
-        return logits.log_softmax(-1).logsumexp(0) - math.log(len(logits))
+        return log_mean(logits.log_softmax(-1))
